@@ -1,0 +1,1 @@
+"""Exact, fast point-cloud layers for PyTorch."""
