@@ -1,0 +1,2 @@
+# metrics.csv is written whichever logger is chosen.
+_target_: null

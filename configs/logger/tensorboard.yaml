@@ -1,0 +1,4 @@
+_target_: lightning.pytorch.loggers.TensorBoardLogger
+name: tensorboard
+version: ""
+default_hp_metric: false

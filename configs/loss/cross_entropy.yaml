@@ -1,0 +1,4 @@
+_target_: layerzoo.nn.CrossEntropyLoss
+tasks: [classification, segmentation]
+weight: null # one number a class, or balanced
+label_smoothing: 0.0

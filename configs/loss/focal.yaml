@@ -1,0 +1,5 @@
+defaults:
+  - cross_entropy
+  - _self_
+
+focal_gamma: 2.0

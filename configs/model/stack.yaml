@@ -1,0 +1,1 @@
+_target_: layerzoo.models.Stack

@@ -1,0 +1,4 @@
+_target_: torch.optim.AdamW
+lr: 0.002
+weight_decay: 0.05
+decay_norms_and_biases: false

@@ -1,0 +1,19 @@
+# Arguments of lightning.Trainer. Others, such as max_time, can be added.
+max_epochs: 10
+accelerator: auto
+devices: 1
+num_nodes: 1
+strategy: auto
+precision: 32-true # or bf16-mixed, 16-mixed, auto (bf16-mixed on a GPU that has it)
+deterministic: false
+sync_batchnorm: false
+accumulate_grad_batches: 1
+gradient_clip_val: null
+check_val_every_n_epoch: 1
+log_every_n_steps: 50
+enable_progress_bar: true
+
+# layerzoo's own. The first two act on a GPU only.
+tf32: false
+cuda_graphs: false
+compile: false # true, or the name of a torch.compile backend

@@ -1,0 +1,1 @@
+"""Tasks, checkpoints and run folders. Importing this package alone loads nothing heavy."""

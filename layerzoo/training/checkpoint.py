@@ -1,0 +1,158 @@
+"""Checkpoint format 1: Lightning's dictionary, plus a description under the key "layerzoo".
+
+Reading one needs neither Lightning nor Hydra, and runs no code that the file names.
+"""
+
+import dataclasses
+import io
+import os
+import pickle
+import zipfile
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from layerzoo.errors import UserError
+from layerzoo.training.components import Spec, build_model
+from layerzoo.training.options import check_options
+from layerzoo.training.storage import write_atomically
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that inference needs besides the weights."""
+
+    task: str
+    model: Spec
+    """With the arguments that the trainer filled in, such as `num_classes`."""
+    layer: Spec | None
+    loss: Spec
+    class_names: list[str]
+    in_features: int
+    preprocessing: dict[str, Any]
+    """The data source's own entries, with `num_points` and `up_axis`."""
+    config: dict[str, Any]
+    """The run's whole config."""
+
+    def stored(self) -> dict[str, Any]:
+        return {"format": FORMAT, **plain(dataclasses.asdict(self))}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    description: Description
+    contents: dict[str, Any]
+
+    def weights(self, part: str = "model") -> dict[str, Tensor]:
+        """The state of the "model" or of the "loss"."""
+        state = self.contents["state_dict"].items()
+        return {k.removeprefix(f"{part}."): v for k, v in state if k.startswith(f"{part}.")}
+
+    def restore(self, module: nn.Module, part: str = "model") -> None:
+        try:
+            module.load_state_dict(self.weights(part))
+        except RuntimeError as error:
+            raise UserError(
+                f"The weights in {self.path} don't fit the {part}; has its code changed since? "
+                f"init_from= loads those that do. {' '.join(str(error).split())}"
+            ) from error
+
+    def model(self, trust: Collection[str] = ()) -> nn.Module:
+        """The trained model, on the CPU and in eval mode."""
+        packages = [trust] if isinstance(trust, str) else list(trust)
+        with torch.random.fork_rng(devices=[]):
+            model = build_model(self.description.model, self.description.layer, packages)
+        self.restore(model)
+        return model.eval()
+
+
+def load_model(checkpoint: str | os.PathLike[str], *, trust: Collection[str] = ()) -> nn.Module:
+    """The bare model of a checkpoint, on the CPU and in eval mode.
+
+    Only layerzoo's and torch.nn's module classes are built. Name the packages or modules that
+    hold classes of your own in `trust`.
+    """
+    return read_checkpoint(checkpoint).model(trust)
+
+
+def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """Read a checkpoint, or of a run folder the best one, else the last."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        best = path / "checkpoints" / "best.ckpt"
+        path = best if best.exists() else best.with_name("last.ckpt")
+    contents = _load(path)
+    stored = contents.get("layerzoo") if isinstance(contents, dict) else None
+    if not isinstance(stored, dict) or not isinstance(contents.get("state_dict"), dict):
+        raise _foreign(path, "it has no description of its model")
+    if stored.get("format") != FORMAT:
+        raise UserError(
+            f"{path} has checkpoint format {stored.get('format')!r}, and this layerzoo reads "
+            f"format {FORMAT}. Upgrade layerzoo."
+        )
+    fields = {f.name: stored[f.name] for f in dataclasses.fields(Description) if f.name in stored}
+    try:
+        check_options("", Description, fields)
+    except UserError as error:
+        raise _foreign(path, "its description is incomplete") from error
+    return Checkpoint(path, Description(**fields), contents)
+
+
+def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save(plain(contents), buffer)
+    write_atomically(path, buffer.getbuffer())
+
+
+def plain(value: Any) -> Any:
+    """A copy made only of what `torch.load(weights_only=True)` accepts."""
+    if value is None or isinstance(value, Tensor) or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, str | os.PathLike):
+        return "".join(os.fspath(value))
+    raise UserError(
+        f"A checkpoint holds only tensors and plain values, not a {type(value).__name__}. "
+        "Keep it out of state_dict() and of the data source's preprocessing."
+    )
+
+
+def _load(path: Path) -> Any:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Can't read the checkpoint {path}: {error.strerror}.") from error
+    if not b"PK".startswith(raw[:2]):
+        raise _foreign(path, "it is another kind of file")
+    try:
+        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            intact = archive.testzip() is None  # torch.load ignores the checksums
+    except Exception:  # damage to the archive's index surfaces as almost any type
+        intact = False
+    if not intact:
+        raise UserError(
+            f"{path} is truncated or damaged. Copy it again, or use the run's other checkpoint."
+        )
+    try:
+        return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise _foreign(path, "it holds something other than tensors and plain values") from error
+
+
+def _foreign(path: Path, reason: str) -> UserError:
+    return UserError(
+        f"{path} is not a layerzoo checkpoint: {reason}. Use a file from a run's checkpoints folder."
+    )

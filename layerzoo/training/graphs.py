@@ -1,0 +1,79 @@
+"""A loss and its backward pass as one CUDA graph: one launch in place of hundreds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_WARM_UP_STEPS = 2
+
+LossFunction = Callable[..., tuple[Tensor, ...]]
+
+
+class GraphedLoss:
+    """Replays `function(*inputs)`, which returns a scalar loss and any further results.
+
+    The loss that comes back is differentiable in the parameters of `module`, so optimizers,
+    clipping, accumulation and DDP work as they do without a graph. Call `backward` before the next
+    replay. Inputs that differ in shape from `example` run without the graph.
+
+    Create it under the autocast state to train with (and `cache_enabled=False`), before DDP wraps
+    the module. Parameters and buffers must stay at their addresses afterwards.
+    """
+
+    def __init__(self, function: LossFunction, module: nn.Module, *example: Tensor | None) -> None:
+        self._function = function
+        self._inputs = [None if value is None else value.clone() for value in example]
+        parameters = [p for p in module.parameters() if p.requires_grad]
+
+        def run() -> tuple[list[Tensor], tuple[Tensor | None, ...]]:
+            results = function(*self._inputs)
+            with torch.autocast("cuda", enabled=False):
+                gradients = torch.autograd.grad(results[0], parameters, allow_unused=True)
+            return [result.detach() for result in results], gradients
+
+        # The warm-up builds kernels and workspaces. It must leave no trace in running statistics.
+        buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UP_STEPS):
+                run()
+        torch.cuda.current_stream().wait_stream(stream)
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
+        self._graph = torch.cuda.CUDAGraph()
+        # Other threads, such as a loader's that pins memory, may use CUDA meanwhile.
+        capture = torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(stream), capture:
+            self._results, gradients = run()
+            used = [(p, g) for p, g in zip(parameters, gradients, strict=True) if g is not None]
+            self._parameters = [p for p, _ in used]
+            # Laid out as their parameters are, they take the multi-tensor kernels.
+            self._gradients = [
+                g if g.stride() == p.stride() else torch.empty_like(p).copy_(g) for p, g in used
+            ]
+
+    def __call__(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        pairs = list(zip(self._inputs, inputs, strict=True))
+        if any(getattr(a, "shape", None) != getattr(b, "shape", None) for a, b in pairs):
+            return self._function(*inputs)
+        for static, value in pairs:
+            if static is not None and value is not None:
+                static.copy_(value)
+        self._graph.replay()
+        loss = _KnownGradients.apply(self._results[0], self._gradients, *self._parameters)
+        return loss, *(result.clone() for result in self._results[1:])
+
+
+class _KnownGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *parameters: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *torch._foreach_mul(ctx.gradients, upstream)

@@ -1,0 +1,117 @@
+"""Checks a config section against the signature of whatever receives it."""
+
+import collections.abc
+import inspect
+import os
+import sys
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal
+
+from layerzoo.errors import UserError, suggest
+
+_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    type(None): "null",
+}
+_SEQUENCES = (list, tuple, set, collections.abc.Sequence, collections.abc.Iterable)
+_MAPPINGS = (dict, collections.abc.Mapping)
+
+
+def named_parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(target).parameters.values()
+    return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def annotation(target: Callable[..., Any], name: str) -> Any:
+    """The parameter's type; where it has none, what its default implies."""
+    parameter = named_parameters(target).get(name)
+    if parameter is None:
+        return Any
+    hint = parameter.annotation
+    if isinstance(hint, str):
+        holder = types.SimpleNamespace(__annotations__={name: hint})
+        try:
+            hint = typing.get_type_hints(holder, vars(sys.modules[target.__module__]))[name]
+        except (NameError, TypeError, AttributeError):  # imported for type checkers only
+            return Any
+    if hint is parameter.empty:
+        return {bool: bool, int: float, float: float}.get(type(parameter.default), Any)
+    return hint
+
+
+def check_options(
+    section: str,
+    target: Callable[..., Any],
+    options: Mapping[str, Any],
+    *,
+    supplied: Collection[str] = (),
+    also: Collection[str] = (),
+) -> None:
+    """Refuse unknown keys, missing keys and wrong types.
+
+    `supplied` are parameters that the trainer fills in; `also` are keys read by someone else.
+    """
+    parameters = named_parameters(target)
+    open_ended = any(p.kind == p.VAR_KEYWORD for p in inspect.signature(target).parameters.values())
+    prefix = f"{section}." if section else ""
+    for key, value in options.items():
+        if key in supplied:
+            raise UserError(f"{prefix}{key} is set by the trainer. Remove it from the config.")
+        if key not in parameters and not open_ended:
+            known = (prefix + name for name in [*parameters, *also] if name not in supplied)
+            raise UserError(f"Unknown key {prefix}{key}. {suggest(f'{prefix}{key}', known)}")
+        hint = annotation(target, key)
+        if not _fits(value, hint):
+            raise UserError(f"{prefix}{key} must be {_describe(hint)}, got {value!r}.")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in options and name not in supplied:
+            raise UserError(f"{prefix}{name} is not set. Add {prefix}{name}=VALUE.")
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, option) for option in arguments)
+    if origin is Literal:
+        return value in arguments
+    if hint is None or hint is type(None):
+        return value is None
+    if hint in (bool, int, str):
+        return type(value) is hint
+    if hint is float:
+        return type(value) in (int, float)
+    if origin in _SEQUENCES:
+        if not isinstance(value, list | tuple):
+            return False
+        if origin is tuple and arguments and ... not in arguments:
+            return len(value) == len(arguments) and all(map(_fits, value, arguments))
+        return not arguments or all(_fits(item, arguments[0]) for item in value)
+    if origin in _MAPPINGS:
+        return isinstance(value, Mapping)
+    if hint is Any or hint is object or not isinstance(origin, type):
+        return True
+    if issubclass(origin, os.PathLike):
+        return isinstance(value, str)
+    # Any other class is written as a nested `_target_`, or as a list if it is a tensor.
+    return isinstance(value, list if origin.__name__ == "Tensor" else Mapping)
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(dict.fromkeys(map(_describe, arguments)))
+    if origin is Literal:
+        return " or ".join(dict.fromkeys(map(str, arguments)))
+    if origin in _SEQUENCES and arguments:
+        size = f" of {len(arguments)}" if origin is tuple and ... not in arguments else ""
+        return f"a list{size} (each {_describe(arguments[0])})"
+    if origin in _SEQUENCES or getattr(origin, "__name__", "") == "Tensor":
+        return "a list"
+    if isinstance(origin, type) and issubclass(origin, os.PathLike):
+        return "a path"
+    return _NAMES.get(hint, "a mapping")

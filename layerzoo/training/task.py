@@ -1,0 +1,150 @@
+"""The LightningModule that every task extends."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torchmetrics import MeanMetric, Metric, MetricCollection, SumMetric
+
+from layerzoo.data.sets import Batch
+from layerzoo.errors import UserError, suggest
+from layerzoo.training.checkpoint import Description
+from layerzoo.training.graphs import LossFunction
+
+_TASKS = {
+    "classification": "layerzoo.training.classification:Classification",
+}
+
+
+def task_class(name: str) -> type["Task"]:
+    if name not in _TASKS:
+        raise UserError(f"Unknown task {name}. {suggest(name, _TASKS)}")
+    return pkgutil.resolve_name(_TASKS[name])
+
+
+class Task(LightningModule, ABC):
+    """A model, a loss and the way to score them. Subclasses fill in the first block of methods."""
+
+    monitor: ClassVar[str]
+    """The entry of `scores()` that picks best.ckpt on the validation set."""
+    higher_is_better: ClassVar[bool] = True
+    training_score_names: ClassVar[tuple[str, ...]] = ()
+    labels_per_point: ClassVar[bool | None] = None
+    """Whether the data must label points or clouds; None if the task reads no labels."""
+
+    def __init__(self, model: nn.Module, loss: nn.Module, description: Description) -> None:
+        super().__init__()
+        self.model, self.loss, self.description = model, loss, description
+        self.metrics = self.make_metrics()
+        self._mean_loss = MeanMetric(nan_strategy="disable").set_dtype(torch.float64)
+        self._samples = SumMetric(nan_strategy="disable").set_dtype(torch.float64)
+        self.step_function: LossFunction = self.loss_and_scores
+        self.make_optimizers: Callable[[], Any] | None = None
+        self.results: dict[str, Any] = {}
+        """Of the latest validation or test pass, over all ranks."""
+
+    @abstractmethod
+    def objective(self, prediction: Tensor, batch: Batch) -> Tensor:
+        """The scalar to minimise. It may run in a CUDA graph, so it must not synchronise."""
+
+    def training_scores(self, prediction: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+        """Cheap scalars, as in `training_score_names`, under the same rule."""
+        return ()
+
+    @abstractmethod
+    def make_metrics(self) -> Metric | MetricCollection:
+        """Becomes `self.metrics`, which is reset before each validation or test pass."""
+
+    @abstractmethod
+    def measure(self, prediction: Tensor, batch: Batch) -> None:
+        """Update `self.metrics` with one evaluation batch."""
+
+    @abstractmethod
+    def scores(self) -> dict[str, Any]:
+        """Plain values from `self.metrics.compute()`. Every rank calls it.
+
+        Numbers reach metrics.csv and the tables; nested values reach result.json only.
+        """
+
+    def save_artifacts(self, folder: Path) -> None:
+        """Write pictures of the test pass. Only rank 0 calls it, after `scores()`."""
+
+    def forward(self, points: Tensor, features: Tensor | None = None) -> Tensor:
+        return self.model(points) if features is None else self.model(points, features)
+
+    def loss_and_scores(
+        self, points: Tensor, labels: Tensor, features: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The loss, and a vector of it and the training scores."""
+        batch = Batch(points, labels, features)
+        prediction = self.forward(points, features)
+        loss = self.objective(prediction, batch)
+        if loss.ndim:
+            raise UserError(
+                f"The loss must be one number, got shape {tuple(loss.shape)}. Reduce it, as "
+                "loss.reduction=mean does."
+            )
+        scores = (loss.detach(), *self.training_scores(prediction.detach(), batch))
+        return loss, torch.stack([score.float() for score in scores])
+
+    def training_step(self, batch: Batch) -> dict[str, Tensor]:
+        loss, scores = self.step_function(*batch)
+        return {"loss": loss, "scores": scores}
+
+    def validation_step(self, item: tuple[Batch, bool]) -> None:
+        batch, counted = item
+        # In float32, so that scores are those of the model that `load_model` returns.
+        with torch.autocast(self.device.type, enabled=False):
+            prediction = self.forward(batch.points, batch.features)
+            if counted:
+                self._samples.update(len(batch.points))
+                self._mean_loss.update(self.objective(prediction, batch), len(batch.points))
+                self.measure(prediction, batch)
+
+    def on_validation_epoch_start(self) -> None:
+        for metric in (self.metrics, self._mean_loss, self._samples):
+            metric.reset()
+
+    def on_validation_epoch_end(self) -> None:
+        samples, loss = int(self._samples.compute()), float(self._mean_loss.compute())
+        self.results = {"samples": samples, **self.scores(), "loss": loss}
+
+    def test_step(self, item: tuple[Batch, bool]) -> None:
+        self.validation_step(item)
+
+    def on_test_epoch_start(self) -> None:
+        self.on_validation_epoch_start()
+
+    def on_test_epoch_end(self) -> None:
+        self.on_validation_epoch_end()
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        return batch  # the loaders deliver to the device
+
+    def configure_optimizers(self) -> Any:
+        assert self.make_optimizers is not None
+        return self.make_optimizers()
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: torch.optim.Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        # Lightning's own refuses fused optimizers under bf16, where no loss scale is in the way.
+        if gradient_clip_val:
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            if gradient_clip_algorithm == "value":
+                nn.utils.clip_grad_value_(parameters, gradient_clip_val)
+            else:
+                nn.utils.clip_grad_norm_(parameters, gradient_clip_val)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["layerzoo"] = self.description.stored()
