@@ -1,0 +1,47 @@
+"""KITTI and nuScenes sweeps (.bin), with SemanticKITTI's labels (.label)."""
+
+from pathlib import Path
+
+import numpy as np
+
+from layerzoo.io.cloud import FileFormatError, PointCloud, from_columns
+
+
+def read(path: Path) -> PointCloud:
+    names = ["x", "y", "z", "intensity"]
+    if path.name.lower().endswith(".pcd.bin"):
+        names.append("ring")
+    layout = f"float32 rows of {', '.join(names)}"
+    size = path.stat().st_size
+    if size % (4 * len(names)):
+        raise FileFormatError(f"truncated, or not a sweep: {size} bytes are no whole {layout}")
+    columns = dict(zip(names, np.fromfile(path, "<f4").reshape(-1, len(names)).T, strict=True))
+
+    # With no header to check, implausible intensities are what gives another layout away.
+    intensity = columns["intensity"]
+    odd = np.flatnonzero((intensity < 0) | (intensity > 65535))
+    if len(odd):
+        raise FileFormatError(
+            f"point {odd[0] + 1} has intensity {intensity[odd[0]]:g}, so the file isn't {layout}"
+        )
+    return from_columns(columns | _labels(path, len(intensity)))
+
+
+def label_file(path: Path) -> Path | None:
+    """Finds the labels of a sweep: beside it, or in the `labels` folder beside its own."""
+    for folder in (path.parent, path.absolute().parent.parent / "labels"):
+        for suffix in (".label", ".LABEL"):
+            if (candidate := folder / (path.stem + suffix)).is_file():
+                return candidate
+    return None
+
+
+def _labels(path: Path, count: int) -> dict[str, np.ndarray]:
+    found = label_file(path)
+    if found is None:
+        return {}
+    size = found.stat().st_size
+    if size != 4 * count:
+        raise FileFormatError(f"{count} points need {4 * count} bytes in {found}, which has {size}")
+    label, instance = np.fromfile(found, "<u2").reshape(-1, 2).T
+    return {"label": label, "instance": instance}

@@ -1,0 +1,143 @@
+"""The Point Cloud Library's PCD, through pypcd4."""
+
+import io
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pypcd4
+
+from layerzoo.io.cloud import FileFormatError, PointCloud, from_columns
+from layerzoo.io.lines import as_declared, expect_end, numbered_lines, parse_rows, take
+
+_KEYWORDS = "VERSION FIELDS SIZE TYPE COUNT WIDTH HEIGHT VIEWPOINT POINTS DATA"
+_TYPES = {f"{kind}{size}" for kind in "IU" for size in (1, 2, 4, 8)} | {"F4", "F8"}
+_LZF_BEST_RATIO = 88  # Three bytes of back-reference stand for at most 264.
+_MOST_VALUES = 1 << 16  # A point's; PCL's widest descriptor has under 2000.
+
+
+def read(path: Path) -> PointCloud:
+    with path.open("rb") as stream:
+        entries, header_lines = _header_entries(stream)
+        names, metadata = _metadata(entries)
+        if metadata.data == "ascii":
+            values = _read_text(stream, metadata, names, header_lines + 1)
+        else:
+            values = _read_binary(stream.read(), metadata)
+    columns = {}
+    for name, column in zip(names, values, strict=True):
+        if name.lower() in ("rgb", "rgba") and column.ndim == 1 and column.itemsize == 4:
+            packed = np.ascontiguousarray(column).view(np.uint32)
+            shifts = {"red": 16, "green": 8, "blue": 0, "alpha": 24}
+            for channel in list(shifts)[: len(name)]:
+                columns[channel] = (packed >> shifts[channel]).astype(np.uint8)
+        elif name != "_":  # Padding.
+            columns[name] = column
+    return from_columns(columns)
+
+
+def _header_entries(stream: BinaryIO) -> tuple[dict[str, list[str]], int]:
+    entries = {}
+    for number, line in enumerate(stream, 1):
+        words = line.decode("utf-8-sig", errors="replace").partition("#")[0].split()
+        if not words:
+            continue
+        keyword = words[0].upper()
+        if keyword not in _KEYWORDS.split() or len(words) < 2:
+            raise FileFormatError(f"line {number}: {line[:40]!r} is no line of a PCD header")
+        entries[keyword] = words[1:]
+        if keyword == "DATA":
+            return entries, number
+    raise FileFormatError("truncated: the header has no DATA line")
+
+
+def _metadata(entries: dict[str, list[str]]) -> tuple[list[str], pypcd4.MetaData]:
+    """Checks a header of any version, and restates it as the one version that pypcd4 reads."""
+
+    def integers(keyword: str, default: list[int]) -> list[int]:
+        words = entries.get(keyword, [])
+        if not all(word.isdecimal() for word in words):
+            raise FileFormatError(f"{keyword} must be whole numbers, found {' '.join(words)!r}")
+        return [int(word) for word in words] or default
+
+    names, kinds = entries.get("FIELDS", []), [kind.upper() for kind in entries.get("TYPE", [])]
+    sizes, counts = integers("SIZE", []), integers("COUNT", [1] * len(names))
+    if not names or not len(names) == len(kinds) == len(sizes) == len(counts):
+        raise FileFormatError("the header's FIELDS, SIZE, TYPE and COUNT differ in length")
+    for name, kind, size, count in zip(names, kinds, sizes, counts, strict=True):
+        if f"{kind}{size}" not in _TYPES or not 0 < count <= _MOST_VALUES:
+            raise FileFormatError(f"field {name} can't be TYPE {kind}, SIZE {size}, COUNT {count}")
+        if name != "_" and names.count(name) > 1:
+            raise FileFormatError(f"the header names field {name} twice")
+    if "WIDTH" not in entries and "POINTS" not in entries:
+        raise FileFormatError("the header has neither POINTS nor WIDTH")
+    grid = integers("WIDTH", [0])[0] * integers("HEIGHT", [1])[0]
+    points = integers("POINTS", [grid])[0]
+    encoding = entries["DATA"][0].lower()
+    if encoding not in ("ascii", "binary", "binary_compressed"):
+        raise FileFormatError(f"unknown DATA encoding {encoding!r}")
+    fields = [f"field{i}" for i in range(len(names))]
+    return names, pypcd4.MetaData(
+        fields=fields,
+        size=sizes,
+        type=kinds,
+        count=counts,
+        points=points,
+        width=points,
+        data=encoding,
+    )
+
+
+def _read_text(
+    stream: BinaryIO, metadata: pypcd4.MetaData, names: list[str], first_line: int
+) -> list[np.ndarray]:
+    lines = numbered_lines(stream, first_line)
+    table = parse_rows(take(lines, metadata.points, "points"), sum(metadata.count))
+    expect_end(lines)
+    parts = np.split(table, np.cumsum(metadata.count)[:-1], axis=1)
+    columns = []
+    for name, kind, size, part in zip(names, metadata.type, metadata.size, parts, strict=True):
+        # PCL prints a packed colour as an integer even where the header calls it a float.
+        if (
+            name.lower() in ("rgb", "rgba")
+            and ((part >= 0) & (part < 2**32) & (part == np.floor(part))).all()
+        ):
+            kind = "U"
+        column = part[:, 0] if part.shape[1] == 1 else part
+        # Map coordinates are often declared as float32 but printed in full.
+        dtype = np.dtype("f8" if name.lower() in ("x", "y", "z") else f"{kind.lower()}{size}")
+        columns.append(as_declared(column, dtype, name))
+    return columns
+
+
+def _read_binary(body: bytes, metadata: pypcd4.MetaData) -> list[np.ndarray]:
+    needed = metadata.points * metadata.build_dtype().itemsize
+    compressed = metadata.data == "binary_compressed"
+    present = len(body)
+    if compressed and needed:
+        stored, present = struct.unpack("<II", body[:8].ljust(8, b"\0"))
+        if 8 + stored > len(body) or present > stored * _LZF_BEST_RATIO:
+            raise FileFormatError(
+                f"truncated or corrupt: {len(body)} bytes follow the header, "
+                f"but claim to be {stored} that expand to {present}"
+            )
+    if present < needed or (compressed and 0 < needed < present):
+        raise FileFormatError(
+            f"truncated or corrupt: the header promises {metadata.points} points, "
+            f"which take {needed} bytes, but the data has {present}"
+        )
+    try:
+        stream = io.BytesIO(metadata.compose_header().encode() + body)
+        records = pypcd4.PointCloud.from_fileobj(stream).pc_data
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise FileFormatError("the compressed points are corrupt") from error
+
+    parts = (records[name] for name in records.dtype.names)
+    columns = []
+    for count in metadata.count:
+        group = [next(parts) for _ in range(count)]
+        # PCL compresses a field's values point by point; pypcd4 cuts them into equal runs.
+        column = np.concatenate(group) if compressed else np.stack(group, axis=1)
+        columns.append(column.reshape(-1, count) if count > 1 else column.ravel())
+    return columns
