@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from layerzoo.errors import UserError
 
-class FileFormatError(ValueError):
+
+class FileFormatError(UserError):
     """A file is corrupt, truncated or ambiguous, or its format can't hold what it is given."""
 
 

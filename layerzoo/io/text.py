@@ -20,6 +20,7 @@ from layerzoo.io.text_layout import (
     default_names,
     detect,
     is_comment,
+    separator_of_row,
     split,
     stated_count,
 )
@@ -45,6 +46,16 @@ def read(path: Path) -> PointCloud:
         for i, name in enumerate(layout.names)
     }
     return from_columns(columns, source=layout)
+
+
+def is_prose(path: Path) -> bool:
+    """Says whether a file is text in which no line is a row of points: a README, say."""
+    with path.open("rb") as stream:
+        try:
+            head = islice(_cleaned(numbered_lines(stream)), _HEAD_LINES)
+            return not any(separator_of_row(text) for _, text in head)
+        except FileFormatError:
+            return False
 
 
 def write(stream: BinaryIO, cloud: PointCloud, suffix: str) -> None:

@@ -75,12 +75,12 @@ def stated_count(text: str) -> int | None:
 
 def detect(head: list[Line], suffix: str) -> tuple[Layout, int]:
     """Returns the layout, and the number of the last line that belongs to the titles and header."""
-    preamble = list(takewhile(lambda line: not _separator_of_row(line[1]), head))
+    preamble = list(takewhile(lambda line: not separator_of_row(line[1]), head))
     rows = [line for line in head[len(preamble) :] if not is_comment(line[1])]
     # A title can look like a row ("Scan 3 2024 05"), but then a header follows it.
     if len(rows) > 1 and not _looks_numeric(rows[0][1]) and _find_header(rows[1:2], None):
         return detect(head[len(preamble) + 1 :], suffix)
-    separator = _separator_of_row(rows[0][1]) if rows else None
+    separator = separator_of_row(rows[0][1]) if rows else None
     width = _width(rows, separator) if separator else 0
 
     header = _find_header(preamble, separator, width)
@@ -103,7 +103,7 @@ def _looks_numeric(text: str) -> bool:
     return NUMBER.match(text.lstrip('\t"')) is not None
 
 
-def _separator_of_row(text: str) -> str | None:
+def separator_of_row(text: str) -> str | None:
     """Returns the separator that makes a row of points of the line, if one does."""
     if is_comment(text):
         return None
