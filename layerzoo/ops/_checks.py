@@ -1,0 +1,87 @@
+"""Argument checks whose errors name the argument, what was expected and what came."""
+
+import operator
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INDEX_TYPES = (torch.int64, torch.int32)
+
+
+def check_floats(name: str, tensor: Tensor, *shape: int | str) -> None:
+    """`shape` has a number for each fixed size and a letter for each free one; none skips it."""
+    if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_TYPES:
+        raise _type_error(name, tensor, "float16, bfloat16, float32 or float64")
+    if shape:
+        check_shape(name, tensor, *shape)
+
+
+def check_indices(name: str, tensor: Tensor, *shape: int | str) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in INDEX_TYPES:
+        raise _type_error(name, tensor, "int32 or int64")
+    if shape:
+        check_shape(name, tensor, *shape)
+
+
+def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
+    sizes = tensor.shape
+    if len(sizes) == len(shape):
+        for size, wanted in zip(sizes, shape, strict=True):
+            if not isinstance(wanted, str) and size != wanted:
+                break
+        else:
+            return
+    expected = ", ".join(map(str, shape)) + ("," if len(shape) == 1 else "")
+    raise ValueError(f"{name} must have shape ({expected}), got {tuple(sizes)}")
+
+
+def check_lengths(name: str, lengths: Tensor | None, points: Tensor) -> None:
+    if lengths is not None:
+        check_indices(name, lengths, points.shape[0])
+
+
+def check_same_device(**tensors: Tensor | None) -> None:
+    first_name, device = "", None
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if device is None:
+            first_name, device = name, tensor.device
+        elif tensor.device != device:
+            raise ValueError(f"{name} must be on {device} like {first_name}, got {tensor.device}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def as_count(name: str, value: int, lowest: int = 0) -> int:
+    """Takes Python's, NumPy's and torch.compile's integers."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    count = value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    if count < lowest:
+        raise ValueError(f"{name} must be at least {lowest}, got {count}")
+    return count
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    """The type that sums, distances and losses of `dtype` are computed in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def promote(*tensors: Tensor) -> list[Tensor]:
+    """Casts floats of mixed types to the narrowest type that holds them all."""
+    dtype = tensors[0].dtype
+    for tensor in tensors:
+        if tensor.dtype != dtype:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
+
+
+def _type_error(name: str, value: object, expected: str) -> TypeError:
+    came = value.dtype if isinstance(value, Tensor) else type(value).__name__
+    return TypeError(f"{name} must be a tensor of {expected}, got {came}")

@@ -1,0 +1,66 @@
+"""Declares an op to torch: its schema, its default kernel, its fake kernel and its gradient."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from layerzoo import native
+
+_LIBRARY = torch.library.Library("layerzoo", "FRAGMENT")
+
+
+def define(
+    schema: str,
+    *,
+    library: str,
+    reference: Callable[..., Any],
+    fake: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    setup_context: Callable[..., None] | None = None,
+) -> Callable[..., Any]:
+    """Defines `torch.ops.layerzoo.<name>`, whose first argument is a tensor.
+
+    Its first call on a device loads `library`, whose kernels then take over in the dispatcher, so
+    later calls pay nothing and torch.compile never sees a build. Without native code, `reference`
+    runs. With no `backward`, the results carry no gradient.
+    """
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.layerzoo, name).default
+
+    def load_or_run_reference(first: torch.Tensor, *rest: Any, **options: Any) -> Any:
+        device = first.device
+        if not native.load(library, device):
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                return _as_fresh(reference(first, *rest, **options))
+        if not op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, device.type.upper())):
+            raise native.BuildError(f"{library} registers no {device.type} kernel for {name}")
+        return op(first, *rest, **options)
+
+    _LIBRARY.impl(name, load_or_run_reference, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    if backward is None:
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    else:
+        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
+    return op
+
+
+def refuse_second_derivative(subject: str) -> Callable[..., NoReturn]:
+    """The `backward` of a gradient op that has none: an error, never a dropped term."""
+
+    def backward(*_: Any) -> NoReturn:
+        raise RuntimeError(f"{subject} can't be differentiated twice")
+
+    return backward
+
+
+def _as_fresh(result: Any) -> Any:
+    """Results must be laid out as fake kernels promise, and be no views, like native ones."""
+    if isinstance(result, torch.Tensor):
+        return result.clone(memory_format=torch.contiguous_format)
+    return (
+        type(result)(map(_as_fresh, result))
+        if type(result) is list
+        else tuple(map(_as_fresh, result))
+    )

@@ -1,0 +1,1 @@
+"""Each op in plain PyTorch: the tests' oracle, and the path for devices without kernels."""
