@@ -214,7 +214,9 @@ def _store(record: laspy.ScaleAwarePointRecord, name: str, values: np.ndarray) -
         if dimension.kind != laspy.DimensionKind.FloatingPoint:
             values = np.round(values)
     if dimension.kind != laspy.DimensionKind.FloatingPoint:
-        low, high = dimension.min, dimension.max
+        # A dimension of several numbers reports no limits of its own.
+        limits = np.iinfo(dimension.dtype.base) if dimension.num_elements > 1 else dimension
+        low, high = limits.min, limits.max
         wrong = (values < low) | (values > high)
         if values.dtype.kind == "f":
             wrong |= values != np.round(values)

@@ -14,6 +14,7 @@ import numpy as np
 from layerzoo.io.cloud import FileFormatError, PointCloud, fits, from_columns, scalar_columns
 from layerzoo.io.lines import BLOCK_LINES, Line, blocks, load_table, numbered_lines
 from layerzoo.io.text_layout import (
+    COMMENT,
     MISSING,
     NUMBER,
     Layout,
@@ -27,7 +28,7 @@ from layerzoo.io.text_layout import (
 
 _HEAD_LINES = 1000  # The titles, the header and the first rows are looked for among these.
 _AXES = ("x", "y", "z")
-_TRAILING_COMMENT = re.compile(r'\s+(#|//)(?!N/A)[^"]*$')
+_TRAILING_COMMENT = re.compile(rf'\s+{COMMENT}(?<!%)[^"]*$')
 _EXACT_INTEGERS = 2**53
 
 
@@ -61,7 +62,7 @@ def is_prose(path: Path) -> bool:
 def write(stream: BinaryIO, cloud: PointCloud, suffix: str) -> None:
     fields = scalar_columns(cloud.fields)
     columns = dict(zip(_AXES, cloud.points.T, strict=True)) | fields
-    layout = _layout_for(cloud.source, list(columns), suffix)
+    layout = _layout_for(cloud, list(columns), suffix)
     for name, values in fields.items():
         texts = [name, *(np.unique(values) if values.dtype.kind == "U" else ())]
         if values.dtype.kind not in "biufU" or any("\n" in t or "\r" in t for t in texts):
@@ -200,9 +201,10 @@ def _parse_column(
         return np.array(numbers, dtype=np.float64)
 
 
-def _layout_for(source: object, names: list[str], suffix: str) -> Layout:
+def _layout_for(cloud: PointCloud, names: list[str], suffix: str) -> Layout:
     """Keeps the separator, column order and header of the file that the cloud came from."""
     separator = {".csv": ",", ".tsv": "\t"}.get(suffix, " ")
+    source = cloud.source
     if not isinstance(source, Layout):
         source = Layout(separator, names, names if suffix in (".csv", ".tsv") else None)
     elif suffix == ".tsv" or (suffix == ".csv" and source.separator == " "):
@@ -214,7 +216,7 @@ def _layout_for(source: object, names: list[str], suffix: str) -> Layout:
     if source.titles is not None:
         spelling = dict(zip(source.names, source.titles, strict=True))
         layout.titles = [spelling.get(name, name) for name in order]
-    elif order != default_names(len(order), suffix):
+    elif order != default_names(len(order), suffix) or len(cloud) == 0:
         # As a comment, the header doesn't stop programs that expect only numbers.
         layout.titles, layout.header_mark = order, "" if suffix == ".csv" else "# "
     return layout

@@ -8,15 +8,18 @@ from itertools import takewhile
 from layerzoo.io.cloud import FileFormatError, column_name
 from layerzoo.io.lines import Line
 
-COMMENT_MARKS = ("#", "//", "%")
+# A spreadsheet's error value starts like a comment, but stands for a lost number.
+COMMENT = r"(?:#(?!N/A|#*[,;\t]\s*[-+]?\d|[A-ZÀ-Ý/0¡¿]+[!?])|//|%)"
 MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none"})
 NUMBER = re.compile(
     r"[-+−]?(([0-9]+(\.[0-9]*|,[0-9]+)?|[.,][0-9]+)(e[-+−]?[0-9]+)?|nan|inf|infinity)",
     re.IGNORECASE,
 )
 
+_COMMENT_LINE = re.compile(rf"\s*{COMMENT}")
 _SEPARATORS = (";", "|", ",", "\t", " ")
 _UNIT = re.compile(r"\s*[(\[].*[)\]]$")
+_HEADER_LABEL = re.compile(r"^ *([a-z ]+: |(fields|columns):? )", re.IGNORECASE)
 _AXIS = re.compile(r"(?:(?:pos|position|point|coord)[ _.]?)?([xyz])(?:[ _-]?coord(?:inate)?)?")
 _AXIS_ALIASES = {
     "x": ("easting", "east", "longitude", "lon", "points:0"),
@@ -64,7 +67,7 @@ def default_names(width: int, suffix: str) -> list[str]:
 
 
 def is_comment(text: str) -> bool:
-    return text.lstrip().startswith(COMMENT_MARKS)
+    return _COMMENT_LINE.match(text) is not None
 
 
 def stated_count(text: str) -> int | None:
@@ -138,6 +141,7 @@ def _find_header(
     for number, text in reversed(lines):
         bare = text.strip(" ").lstrip("#/%")
         mark = text[: len(text) - len(bare)]
+        bare = _HEADER_LABEL.sub(" ", bare)
         candidates = []
         for candidate in dict.fromkeys((separator or " ", *_SEPARATORS)):
             titles = _trimmed(split(bare, candidate))
@@ -146,10 +150,14 @@ def _find_header(
             if len(_axes(titles)) == 3:
                 candidates.append((candidate, titles))
         fitting = [pair for pair in candidates if len(pair[1]) == width]
-        # A comment is a header only if it has as many words as there are columns.
-        if not fitting and (not candidates or (mark and width)):
+        if not candidates:
             continue
         candidate, titles = (fitting or candidates)[0]
+        # A comment that doesn't fit the rows is prose, unless it is too short for that and
+        # contradicts the usual order.
+        usual = list(_axes(titles).values()) == [0, 1, 2]
+        if mark and width and not fitting and (usual or len(titles) > width):
+            continue
         spacer = " " * (mark != "" and bare.startswith(" "))
         return Layout(separator or candidate, _names(titles, number), titles, mark + spacer), number
     return None

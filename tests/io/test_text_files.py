@@ -1,0 +1,168 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.files import assert_same_cloud, read_bytes, read_refusal
+
+from layerzoo import io
+from layerzoo.io import lines
+
+POINTS = [[1.5, 2.25, -3.0], [4.0, 5.5, 6.75]]
+
+numbers = st.one_of(st.floats(-1e7, 1e7), st.integers(-999, 999).map(float))
+rows = st.lists(st.tuples(numbers, numbers, numbers, st.integers(0, 255)), min_size=1, max_size=6)
+
+
+@st.composite
+def saved_text(draw):
+    """Rows of x, y, z and a label, and the bytes of one of the many ways to save them."""
+    table = draw(rows)
+    separator = draw(st.sampled_from([",", ", ", ";", "; ", "\t", " ", "   ", "|"]))
+    decimal = "." if "," in separator else draw(st.sampled_from(".,"))
+    has_header = draw(st.booleans())
+    order = draw(st.permutations(range(4))) if has_header else range(4)
+    quote = draw(st.sampled_from(["", "", '"']))
+    ending = draw(st.sampled_from(["", "", separator]))
+
+    def line(cells):
+        return separator.join(f"{quote}{cells[i]}{quote}" for i in order) + ending
+
+    text = draw(st.sampled_from([[], ["Survey of the old bridge, 2024"], ["# x and y in metres"]]))
+    text = text + [str(len(table))] * draw(st.booleans())
+    if has_header:
+        case = draw(st.sampled_from([str.lower, str.upper, str.title]))
+        mark = draw(st.sampled_from(["", "", "# ", "//"]))
+        text.append(mark + line([case(name) for name in ("x", "y", "z", "label")]))
+    for row in table:
+        text.append(line([repr(value).replace(".", decimal) for value in row]))
+        text += draw(st.sampled_from([[], [], [""], ["# 1 2 3 4"], [separator * 3]]))
+    newline = draw(st.sampled_from(["\n", "\r\n", "\r"]))
+    encoding = draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"]))
+    content = newline.join(text) + draw(st.sampled_from(["", newline]))
+    return np.array(table), "label" if has_header else "column_4", content.encode(encoding)
+
+
+@settings(max_examples=300)
+@given(saved=saved_text(), name=st.sampled_from(["a.csv", "a.txt", "A.XYZ"]))
+def test_every_way_of_saving_gives_the_same_cloud(tmp_path, saved, name):
+    table, label, content = saved
+    cloud = read_bytes(tmp_path, name, content)
+    assert_same_cloud(cloud, io.PointCloud(table[:, :3], {label: table[:, 3]}))
+    assert cloud.fields[label].dtype == np.int64
+
+    io.write(tmp_path / name, cloud.with_field("guess", np.arange(len(cloud))))
+    again = io.read(tmp_path / name)
+    assert_same_cloud(again, cloud.with_field("guess", np.arange(len(cloud))))
+
+
+@settings(max_examples=150)
+@given(
+    table=rows,
+    separator=st.sampled_from(",;\t "),
+    header=st.booleans(),
+    damage=st.sampled_from(["oops", "1.2.3", "12m", "#VALUE!", "#DIV/0!", "#N/A", "1_000"]),
+    data=st.data(),
+)
+def test_a_damaged_coordinate_is_reported_with_its_line(
+    tmp_path, table, separator, header, damage, data
+):
+    text = [[repr(value) for value in row] for row in [*table, table[0]]]
+    row = data.draw(st.integers(0, len(text) - 1))
+    text[row][data.draw(st.integers(0, 2))] = damage
+    content = "\n".join(map(separator.join, [["x", "y", "z", "c"]] * header + text))
+    assert read_refusal(tmp_path, "a.txt", content).startswith(f"line {row + 1 + header}: ")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1,5 2,25 -3\n4 5,5 6,75",
+        '"1,5","2,25","-3"\n"4","5,5","6,75"',
+        "sep=;\nZ;Y;X\n-3;2,25;1,5\n6,75;5,5;4",
+        "X [m] Y [m] Z [m]\n1.5 2.25 -3\n4 5.5 6.75",
+        "Northing (m),Easting (m),Elevation (m)\n2.25,1.5,-3\n5.5,4,6.75",
+        '"Points:0","Points:1","Points:2"\n1.5,2.25,-3\n4,5.5,6.75',
+        "# z y x\n-3,2.25,1.5\n6.75,5.5,4",
+        "# Columns: y x z\n2.25 1.5 -3\n5.5 4 6.75",
+        "# the order is z y x in the next file\n1.5 2.25 -3\n4 5.5 6.75",
+        "Scan 1 2024 05\nx y z\n1.5 2.25 -3\n4 5.5 6.75",
+        "My point cloud\n1.5 2.25 -3 # first\n4 5.5 6.75 // second",
+        "1.5\t\t2.25\t\t−3\n4 5.5\t6.75",
+        "x,y,z\n1.5,2.25,-3\nx,y,z\n4,5.5,6.75",
+        "1\n1.5 2.25 -3\n1\n4 5.5 6.75",
+        "15e-1 +2.25 -3.\n4E0 5.5 6.75\n\x1a",
+    ],
+)
+def test_particular_layouts(tmp_path, content):
+    assert_same_cloud(read_bytes(tmp_path, "a.txt", content), io.PointCloud(POINTS))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "the file is empty"),
+        ("Dear reader,\nhello", "no line starts with three numbers"),
+        ("1 2\n3 4", "no line starts with three numbers"),
+        ("1 2 3\n4 5", "line 2: expected 3 columns, found 2"),
+        ("1 2\n3 4 5", "line 1: '1 2' is no row of 3 numbers"),
+        ("1 2 3\n4", "line 2: expected 3 columns, found 1"),
+        ("3\n1 2 3\n4 5 6", "line 1 promises 3 points, but 2 follow"),
+        ("999999999999999\n1 2 3", "promises 999999999999999 points"),
+        ("x,y,z\n1,5,2,5,3,5", "line 2: expected 3 columns, found 6"),
+        ("1,05,2,50,3,00", "both separator and decimal mark"),
+        ("1,234;2.5;3", "line 1: y is '2.5', but other numbers have ','"),
+        ("x;y;z\n1.234,5;2;3", "remove the thousands separators"),
+        ("id,a,b,c\n1,2,3,4", "can't tell which"),
+        ("# z y x\n1 2 3 4", "line 2: expected 3 columns, found 4"),
+        ("y,x,w\n1,2,3", "can't tell which"),
+        ("x,y,z,X\n1,2,3,4", "two columns are named 'x'"),
+        ("x,y,z\n1,,3", "line 2: y is ''"),
+        ("1,2,3,4\n1,2,3,5\n1,2,3,six", "line 3: column_4 is 'six'"),
+        ("1,2,3\n#####,2,3", "line 2: x is '#####'"),
+        (b"1 2 3\n4 5 6\0\0", "line 2: binary data"),
+    ],
+)
+def test_what_is_ambiguous_or_damaged_is_refused(tmp_path, content, message):
+    assert message in read_refusal(tmp_path, "a.txt", content)
+
+
+def test_fields_hold_words_gaps_and_long_integers(tmp_path):
+    content = (
+        "Name,X,Y,Z,Time,Score\n"
+        '"oak, old",1.5,2.25,-3,1700000000123456789,\n'
+        "forêt,nan,5.5,inf,1700000000123456791,0.5\n"
+    )
+    fields = {
+        "name": ["oak, old", "forêt"],
+        "time": [1700000000123456789, 1700000000123456791],
+        "score": [np.nan, 0.5],
+    }
+    expected = io.PointCloud([POINTS[0], [np.nan, 5.5, np.inf]], fields)
+    cloud = read_bytes(tmp_path, "a.csv", content.encode("cp1252"))
+    assert_same_cloud(cloud, expected)
+    assert cloud.fields["time"].tolist() == fields["time"]
+    for name in ("b.csv", "b.xyz", "b.tsv"):
+        io.write(tmp_path / name, expected)
+        assert_same_cloud(io.read(tmp_path / name), expected)
+
+
+def test_blocks_agree_on_line_numbers_and_the_decimal_mark(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "BLOCK_LINES", 2)
+    cloud = read_bytes(tmp_path, "a.txt", "1;2;3;4\n1;2;3;4\n1,5;2;3;4,5\n")
+    assert cloud.points[:, 0].tolist() == [1, 1, 1.5]
+    assert cloud.fields["column_4"].tolist() == [4, 4, 4.5]
+    assert "line 4: " in read_refusal(tmp_path, "a.txt", "1.5;2;3\n\n1;2;3\n1,234;2;3\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("a.csv", "Id;Z;Y;X;Label\n7;3,5;2;1;0\n", "Id;Z;Y;X;Label\n7;3,5;2,0;1,0;6\n"),
+        ("a.txt", "//X Y Z label\n1.5 2.5 3.5 0\n", "//X Y Z label\n1.5 2.5 3.5 6\n"),
+        ("a.xyz", "1.5 2.5 3.5\n", "# x y z label\n1.5 2.5 3.5 6\n"),
+        ("a.pts", "1\n1.5 2.5 3.5 9\n", "1\n# x y z intensity label\n1.5 2.5 3.5 9 6\n"),
+    ],
+)
+def test_rewriting_keeps_the_layout(tmp_path, name, before, after):
+    io.write(tmp_path / name, read_bytes(tmp_path, name, before).with_field("label", [6]))
+    assert (tmp_path / name).read_text() == after
