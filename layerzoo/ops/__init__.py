@@ -1,9 +1,25 @@
 """The functional API. Importing it registers every op under `torch.ops.layerzoo`."""
 
+from layerzoo.ops._search import Neighbors
+from layerzoo.ops.ball_query import ball_query
+from layerzoo.ops.cross_entropy import cross_entropy
 from layerzoo.ops.farthest_point_sample import farthest_point_sample
+from layerzoo.ops.gather import gather_neighbors
+from layerzoo.ops.interpolate import interpolate
+from layerzoo.ops.knn import knn
 from layerzoo.ops.neighbor_fill import neighbor_fill
+from layerzoo.ops.quadratic_loss import quadratic_loss
+from layerzoo.ops.reduce import reduce_neighbors
 
 __all__ = [
+    "Neighbors",
+    "ball_query",
+    "cross_entropy",
     "farthest_point_sample",
+    "gather_neighbors",
+    "interpolate",
+    "knn",
     "neighbor_fill",
+    "quadratic_loss",
+    "reduce_neighbors",
 ]

@@ -1,5 +1,7 @@
 """Argument checks whose errors name the argument, what was expected and what came."""
 
+import math
+import numbers
 import operator
 from collections.abc import Collection
 
@@ -8,6 +10,7 @@ from torch import Tensor
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDEX_TYPES = (torch.int64, torch.int32)
+REDUCTIONS = ("mean", "sum", "none")
 
 
 def check_floats(name: str, tensor: Tensor, *shape: int | str) -> None:
@@ -66,6 +69,16 @@ def as_count(name: str, value: int, lowest: int = 0) -> int:
     if count < lowest:
         raise ValueError(f"{name} must be at least {lowest}, got {count}")
     return count
+
+
+def as_number(
+    name: str, value: float, lowest: float = -math.inf, highest: float = math.inf
+) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} must be between {lowest} and {highest}, got {value}")
+    return float(value)
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:

@@ -1,0 +1,69 @@
+"""A plain stack of any local layer: the model in which to try and compare layers."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from layerzoo.models.base import Level, Model, check_inputs, with_coordinates
+from layerzoo.models.heads import JoinedPool, classifier
+from layerzoo.nn import NeighborConv
+from layerzoo.ops import knn
+from layerzoo.ops._checks import as_count, check_choice
+
+LayerFactory = Callable[[int, int, int], nn.Module]
+
+
+class StackEncoder(nn.Module):
+    """Local layers one after another, all on one graph of the k nearest points."""
+
+    def __init__(
+        self, layer: LayerFactory, widths: Sequence[int], k: int, in_features: int
+    ) -> None:
+        super().__init__()
+        if not widths:
+            raise ValueError("widths must hold at least one layer's width")
+        self.channels = [as_count("widths", width, 1) for width in widths]
+        self.k = as_count("k", k, 1)
+        self.in_features = in_features
+        sizes = pairwise([3 + in_features, *self.channels])
+        self.layers = nn.ModuleList(layer(before, after, k) for before, after in sizes)
+
+    def forward(self, points: Tensor, features: Tensor | None = None) -> list[Level]:
+        check_inputs(points, features, self.in_features)
+        index = knn(points.detach(), points.detach(), self.k).index
+        features = with_coordinates(points, features)
+        levels = []
+        for layer in self.layers:
+            features = layer(points, features, index)
+            levels.append(Level(points, features))
+        return levels
+
+
+class Stack(Model):
+    """Local layers at full resolution, under a head that sees all of their outputs.
+
+    Args:
+        layer: called as `layer(in_channels, out_channels, k)` for each of `widths`.
+        embedding: the width that the joined outputs are lifted to before pooling.
+    """
+
+    def __init__(
+        self,
+        num_classes: int = 40,
+        *,
+        in_features: int = 0,
+        task: str = "classification",
+        num_points: int = 1024,
+        layer: LayerFactory = NeighborConv,
+        widths: Sequence[int] = (32, 64, 128),
+        k: int = 16,
+        embedding: int = 256,
+        dropout: float = 0.3,
+    ) -> None:
+        check_choice("task", task, ("classification",))
+        encoder = StackEncoder(layer, widths, k, in_features)
+        pool = JoinedPool(encoder.channels, embedding)
+        output = classifier([pool.out_channels, embedding], num_classes, dropout)
+        super().__init__(encoder, nn.Sequential(OrderedDict(pool=pool, output=output)))

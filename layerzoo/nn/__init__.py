@@ -1,0 +1,13 @@
+"""Modules over the ops."""
+
+from layerzoo.nn.cross_entropy import CrossEntropyLoss
+from layerzoo.nn.neighbor_conv import NeighborConv
+from layerzoo.nn.neighbor_fill import NeighborFill
+from layerzoo.nn.quadratic_loss import QuadraticLoss
+
+__all__ = [
+    "CrossEntropyLoss",
+    "NeighborConv",
+    "NeighborFill",
+    "QuadraticLoss",
+]

@@ -1,0 +1,52 @@
+"""Copies the features of each point's neighbours."""
+
+from typing import Any
+
+from torch import Tensor
+
+from layerzoo.ops._checks import check_floats, check_indices, check_same_device
+from layerzoo.ops._registry import define
+from layerzoo.ops.scatter import scatter_neighbors
+from layerzoo.reference import gather as reference
+
+
+def gather_neighbors(features: Tensor, index: Tensor) -> Tensor:
+    """Picks rows of `features`; an empty slot (-1) gives zeros and gets no gradient.
+
+    Args:
+        features: (B, N, C).
+        index: (B, M) or (B, M, K).
+
+    Returns:
+        (B, M, C) or (B, M, K, C).
+    """
+    check_floats("features", features, "B", "N", "C")
+    check_indices("index", index)
+    clouds = features.shape[0]
+    if index.dim() not in (2, 3) or index.shape[0] != clouds:
+        raise ValueError(
+            f"index must have shape ({clouds}, M) or ({clouds}, M, K), got {tuple(index.shape)}"
+        )
+    check_same_device(features=features, index=index)
+    return _gather(features, index)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    features, index = inputs
+    ctx.save_for_backward(index)
+    ctx.points = features.shape[1]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    (index,) = ctx.saved_tensors
+    return scatter_neighbors(grad.flatten(1, -2), index.flatten(1).unsqueeze(2), ctx.points), None
+
+
+_gather = define(
+    "gather_neighbors(Tensor features, Tensor index) -> Tensor",
+    library="gather",
+    reference=reference.gather_neighbors,
+    fake=lambda features, index: features.new_empty(*index.shape, features.shape[2]),
+    backward=_backward,
+    setup_context=_save,
+)

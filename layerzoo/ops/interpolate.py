@@ -1,0 +1,54 @@
+"""Carries features from one cloud to another by inverse-distance weighting."""
+
+import torch
+from torch import Tensor
+
+from layerzoo.ops._checks import as_number, check_floats, check_same_device
+from layerzoo.ops.knn import knn
+from layerzoo.ops.reduce import reduce_neighbors
+
+_SOFTENING = 1e-8
+# Closer than this counts as distance 0, where the gradient of a root would overflow.
+_COINCIDENT = 1e-30
+
+
+def interpolate(
+    query: Tensor,
+    points: Tensor,
+    features: Tensor,
+    k: int = 3,
+    *,
+    power: float = 1.0,
+    query_lengths: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    """Averages the features of the k nearest points, weighted by `1 / (distance**power + 1e-8)`.
+
+    Differentiable in the features and in both clouds. A query that finds no point gives zeros.
+
+    Args:
+        query: (B, M, D).
+        points: (B, N, D).
+        features: (B, N, C).
+
+    Returns:
+        (B, M, C).
+    """
+    check_floats("query", query, "B", "M", "D")
+    check_floats("points", points, "B", "N", "D")
+    check_floats("features", features, *points.shape[:2], "C")
+    check_same_device(points=points, features=features)
+    power = as_number("power", power, 0)
+    index, squared_distance = knn(query, points, k, query_lengths=query_lengths, lengths=lengths)
+    weights = _weights(squared_distance, index >= 0, power)
+    dtype = torch.promote_types(torch.promote_types(query.dtype, points.dtype), features.dtype)
+    return reduce_neighbors(features, index, "sum", weights=weights).to(dtype)
+
+
+def _weights(squared_distance: Tensor, is_found: Tensor, power: float) -> Tensor:
+    is_apart = is_found & (squared_distance > _COINCIDENT)
+    powers = squared_distance.where(is_apart, 1) ** (power / 2)
+    costs = powers.where(is_apart, 0.0**power).clamp(max=torch.finfo(powers.dtype).max) + _SOFTENING
+    # Relative to the nearest point, which is in slot 0, so that no scale of cloud underflows.
+    weights = (costs[:, :, :1].detach() / costs).where(is_found, 0)
+    return weights / weights.sum(2, keepdim=True).where(is_found[:, :, :1], 1)
