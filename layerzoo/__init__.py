@@ -1,1 +1,18 @@
 """Exact, fast point-cloud layers for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from layerzoo.inference import Predictor
+    from layerzoo.training.checkpoint import load_model
+
+__all__ = ["Predictor", "load_model"]
+
+_HOMES = {"Predictor": "layerzoo.inference", "load_model": "layerzoo.training.checkpoint"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'layerzoo' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

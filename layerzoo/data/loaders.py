@@ -1,16 +1,26 @@
 """Batches for one rank, on its device. Order and randomness follow from the seed and the epoch."""
 
+import math
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from layerzoo.data.augment import Augmentation
-from layerzoo.data.sets import Batch, CloudSet, Samples, StreamedSet, as_batch, check_values
+from layerzoo.data.sets import (
+    Batch,
+    CloudSet,
+    EvaluationSamples,
+    Samples,
+    StreamedSet,
+    as_batch,
+    check_values,
+)
 from layerzoo.errors import UserError
 
 # Clouds in memory are gathered and augmented this many points at a time, so that a step launches
@@ -34,6 +44,13 @@ class Feed:
     num_workers: int = 0
     rank: int = 0
     world_size: int = 1
+
+
+class Share:
+    """One rank's part of an evaluation step, wrapped so that Lightning and DDP leave it alone."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
 
 
 class TrainingBatches:
@@ -69,28 +86,31 @@ class TrainingBatches:
 
 
 class EvaluationBatches:
-    """Pairs (batch, whether it counts). Every sample counts once, on one rank.
+    """Every sample once, on one rank.
 
     Whole batches are dealt out, so they are the same on any number of ranks. A rank left short
-    repeats the first batch, uncounted, to stay in step with the others.
+    gets None, to stay in step with the others.
     """
 
-    def __init__(self, samples: Samples, feed: Feed) -> None:
-        self._reader = _reader(samples, feed)
-        size = self._reader.batch_size
+    def __init__(self, samples: EvaluationSamples, feed: Feed) -> None:
+        self._source = _reader(samples, feed) if isinstance(samples, Samples) else samples
+        size = 1 if isinstance(self._source, Sequence) else self._source.batch_size
         batches = np.split(np.arange(len(samples)), range(size, len(samples), size))
         self._mine = batches[feed.rank :: feed.world_size]
-        self._filler = [batches[0]] * (-(len(batches) // -feed.world_size) - len(self._mine))
+        self._steps = math.ceil(len(batches) / feed.world_size)
 
     def __len__(self) -> int:
-        return len(self._mine) + len(self._filler)
+        return self._steps
 
-    def __iter__(self) -> Iterator[tuple[Batch, bool]]:
-        size = self._reader.batch_size
-        for batches, counted in ((self._mine, True), (self._filler, False)):
-            for clouds in self._reader.read(batches, (_SAMPLE,)):
-                for start in range(0, len(clouds.points), size):
-                    yield clouds.rows(slice(start, start + size)), counted
+    def __iter__(self) -> Iterator[Share]:
+        source = self._source
+        if isinstance(source, Sequence):
+            yield from (Share(source[int(rows[0])]) for rows in self._mine)
+        else:
+            for clouds in source.read(self._mine, (_SAMPLE,)):
+                for start in range(0, len(clouds.points), source.batch_size):
+                    yield Share(clouds.rows(slice(start, start + source.batch_size)))
+        yield from [Share(None)] * (self._steps - len(self._mine))
 
 
 class _MemoryReader:

@@ -1,6 +1,7 @@
 """What a data source hands to the trainer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -68,15 +69,19 @@ class StreamedSet(ABC):
 
 Samples = CloudSet | StreamedSet
 
+EvaluationSamples = Samples | Sequence[Any]
+"""The items of a plain sequence, such as whole scenes, go to the task one by one, as they are."""
+
 
 @dataclass
 class Splits:
     """The result of a data source: the function that a `data` config names as its `_target_`."""
 
-    train: Samples
-    test: Samples
+    train: Samples | None
+    """None will do when the source was called with `test_only=True`."""
+    test: EvaluationSamples
     class_names: list[str]
-    val: Samples | None = None
+    val: EvaluationSamples | None = None
     task: str = "classification"
     """What `task=auto` means for this data."""
     preprocessing: dict[str, Any] = field(default_factory=dict)

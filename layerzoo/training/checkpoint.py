@@ -154,5 +154,5 @@ def _load(path: Path) -> Any:
 
 def _foreign(path: Path, reason: str) -> UserError:
     return UserError(
-        f"{path} is not a layerzoo checkpoint: {reason}. Use a file from a run's checkpoints folder."
+        f"{path} is not a layerzoo checkpoint: {reason}. Use a run's checkpoints/*.ckpt."
     )

@@ -38,6 +38,15 @@ def untrusted(name: str) -> UserError:
     )
 
 
+def is_switched_off(section: str, spec: Spec) -> bool:
+    """Whether the section is just `_target_: null`."""
+    if spec.get("_target_", ...) is not None:
+        return False
+    for key in spec.keys() - {"_target_"}:
+        raise UserError(f"Unknown key {section}.{key}: the chosen {section} has no settings.")
+    return True
+
+
 def locate(section: str, spec: Mapping[str, Any], trust: Trust = None) -> Callable[..., Any]:
     name = spec.get("_target_") if isinstance(spec, Mapping) else None
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):

@@ -65,12 +65,15 @@ def check_options(
         if key not in parameters and not open_ended:
             known = (prefix + name for name in [*parameters, *also] if name not in supplied)
             raise UserError(f"Unknown key {prefix}{key}. {suggest(f'{prefix}{key}', known)}")
-        hint = annotation(target, key)
-        if not _fits(value, hint):
-            raise UserError(f"{prefix}{key} must be {_describe(hint)}, got {value!r}.")
+        check_type(f"{prefix}{key}", value, annotation(target, key))
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in options and name not in supplied:
             raise UserError(f"{prefix}{name} is not set. Add {prefix}{name}=VALUE.")
+
+
+def check_type(key: str, value: Any, hint: Any) -> None:
+    if not _fits(value, hint):
+        raise UserError(f"{key} must be {_describe(hint)}, got {value!r}.")
 
 
 def _fits(value: Any, hint: Any) -> bool:

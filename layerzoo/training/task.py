@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric, MetricCollection, SumMetric
 
+from layerzoo.data.loaders import Share
 from layerzoo.data.sets import Batch
 from layerzoo.errors import UserError, suggest
 from layerzoo.training.checkpoint import Description
@@ -18,6 +19,7 @@ from layerzoo.training.graphs import LossFunction
 
 _TASKS = {
     "classification": "layerzoo.training.classification:Classification",
+    "segmentation": "layerzoo.training.segmentation:Segmentation",
 }
 
 
@@ -96,15 +98,21 @@ class Task(LightningModule, ABC):
         loss, scores = self.step_function(*batch)
         return {"loss": loss, "scores": scores}
 
-    def validation_step(self, item: tuple[Batch, bool]) -> None:
-        batch, counted = item
-        # In float32, so that scores are those of the model that `load_model` returns.
-        with torch.autocast(self.device.type, enabled=False):
-            prediction = self.forward(batch.points, batch.features)
-            if counted:
-                self._samples.update(len(batch.points))
-                self._mean_loss.update(self.objective(prediction, batch), len(batch.points))
-                self.measure(prediction, batch)
+    def evaluate(self, batch: Any) -> None:
+        """Score a `Batch`. Override it where the evaluation set holds items of another kind."""
+        prediction = self.forward(batch.points, batch.features)
+        self.count(len(batch.points), self.objective(prediction, batch))
+        self.measure(prediction, batch)
+
+    def count(self, samples: int, mean_loss: Tensor) -> None:
+        self._samples.update(samples)
+        self._mean_loss.update(mean_loss, samples)
+
+    def validation_step(self, share: Share) -> None:
+        if share.item is not None:
+            # In float32, so that scores are those of the model that `load_model` returns.
+            with torch.autocast(self.device.type, enabled=False):
+                self.evaluate(share.item)
 
     def on_validation_epoch_start(self) -> None:
         for metric in (self.metrics, self._mean_loss, self._samples):
@@ -114,8 +122,8 @@ class Task(LightningModule, ABC):
         samples, loss = int(self._samples.compute()), float(self._mean_loss.compute())
         self.results = {"samples": samples, **self.scores(), "loss": loss}
 
-    def test_step(self, item: tuple[Batch, bool]) -> None:
-        self.validation_step(item)
+    def test_step(self, share: Share) -> None:
+        self.validation_step(share)
 
     def on_test_epoch_start(self) -> None:
         self.on_validation_epoch_start()

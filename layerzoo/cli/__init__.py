@@ -1,0 +1,38 @@
+"""The `layerzoo` command. A subcommand's module is imported only when it runs."""
+
+import importlib
+import sys
+
+from layerzoo.cli.failure import explain
+from layerzoo.errors import UserError, suggest
+
+_COMMANDS = {
+    "train": "train a model, or sweep over settings",
+    "evaluate": "score a checkpoint on a test set",
+    "predict": "label point-cloud files with a checkpoint",
+    "compare": "put finished runs into one table",
+    "build": "compile the native libraries ahead of their first use",
+    "doctor": "check the installation, and say how to fix it",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        return _dispatch(command, arguments)
+    except SystemExit as request:  # from argparse
+        if not isinstance(request.code, int):
+            raise
+        return request.code
+    except BaseException as error:
+        return explain(error).report()
+
+
+def _dispatch(command: str, arguments: list[str]) -> int:
+    if command in ("-h", "--help"):
+        print("usage: layerzoo COMMAND [--help] ...\n")
+        print("\n".join(f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items()))
+        return 0
+    if command not in _COMMANDS:
+        raise UserError(f"Unknown command {command}. {suggest(command, _COMMANDS)}")
+    return importlib.import_module(f"layerzoo.cli.{command}").main(arguments)

@@ -1,0 +1,51 @@
+"""`layerzoo compare`: finished runs in one table."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from layerzoo.errors import UserError
+from layerzoo.training import tables
+from layerzoo.training.comparison import compare_runs
+from layerzoo.training.run_folder import RunFolder
+from layerzoo.training.storage import write_atomically
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="layerzoo compare",
+        description="Compare finished runs. Runs that differ only in their seed share a row, as "
+        "mean ± standard deviation.",
+    )
+    parser.add_argument(
+        "folders", nargs="+", type=Path, metavar="RUN_DIR", help="a run, or a folder of runs"
+    )
+    parser.add_argument("--format", choices=list(tables.FORMATS), default="text")
+    options = parser.parse_intermixed_args(argv)
+
+    runs = list(dict.fromkeys(run for folder in options.folders for run in _runs_in(folder)))
+    finished = [run for run in runs if run.result.is_file()]
+    if not finished:
+        raise UserError("None of these runs has finished: none has a result.json.")
+    for run in runs:
+        if run not in finished:
+            print(f"Left out {run.path}: it has not finished.", file=sys.stderr)
+    print(tables.FORMATS[options.format](compare_runs(finished)), end="")
+    return 0
+
+
+def save_and_print(runs: list[RunFolder], folder: Path) -> None:
+    comparison = compare_runs(runs)
+    print(f"\n{tables.as_text(comparison)}")
+    write_atomically(folder / "comparison.csv", tables.as_csv(comparison))
+    write_atomically(folder / "comparison.md", tables.as_markdown(comparison))
+    print(f"Saved as comparison.csv and comparison.md in {folder}")
+
+
+def _runs_in(folder: Path) -> list[RunFolder]:
+    if folder.is_file():  # a shell pattern such as sweep/* also matches the saved tables
+        return []
+    runs = [RunFolder(path.parent.resolve()) for path in sorted(folder.rglob("config.yaml"))]
+    if not runs:
+        raise UserError(f"{folder} holds no run: there is no config.yaml in or under it.")
+    return runs

@@ -1,0 +1,61 @@
+"""SIGTERM and Ctrl-C as one exception.
+
+A rank stops where it is and saves nothing: last.ckpt already holds the latest finished epoch, the
+only point from which a run resumes exactly. So ranks need not agree on a step, which would cost a
+synchronisation in every one.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stopped(BaseException):
+    def __init__(self, number: int, advice: str = "") -> None:
+        super().__init__(number, advice)
+        self.number, self.advice = number, advice
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._process = os.getpid()
+
+    def install(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                signal.signal(number, self._handle)
+
+    def check(self) -> None:
+        """Raise again, should a destructor or a library have swallowed the exception."""
+        if self.received is not None:
+            raise Stopped(self.received)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process:  # a forked worker inherits the handler
+            os._exit(128 + number)
+        if self.received is None:  # a second signal must not cut the clean-up short
+            self.received = number
+            raise Stopped(number)
+
+
+@contextlib.contextmanager
+def stop_on_signals() -> Iterator[StopSignals]:
+    """After a signal, any failure counts as the stop: peers and workers are dying of it too."""
+    before = {number: signal.getsignal(number) for number in _SIGNALS}
+    signals = StopSignals()
+    signals.install()
+    try:
+        yield signals
+    except Exception:
+        signals.check()
+        raise
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,214 @@
+"""From the `trainer` section of a config to a Lightning Trainer for one rank."""
+
+import contextlib
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+
+from layerzoo.errors import UserError
+from layerzoo.training.options import check_options, named_parameters
+from layerzoo.training.plugins import AtomicCheckpoints, RunningRanks
+from layerzoo.training.world import World
+
+# What layerzoo does in Lightning's place.
+_FIXED = {
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "use_distributed_sampler": False,
+    "reload_dataloaders_every_n_epochs": 0,
+    "val_check_interval": None,
+    "overfit_batches": 0.0,
+    "barebones": False,
+}
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    """The keys that layerzoo reads itself. Lightning gets the rest."""
+
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
+    devices: int | list[int] | str
+    num_nodes: int
+    strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true"] = "auto"
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed", 32, "bf16", 16] = "32-true"
+    sync_batchnorm: bool = False
+    enable_progress_bar: bool = True
+    log_every_n_steps: int = 50
+    tf32: bool = False
+    cuda_graphs: bool = False
+    compile: bool | str = False
+
+
+class Rank:
+    """This process's device, and its connection to the other ranks."""
+
+    def __init__(self, section: dict[str, Any], world: World) -> None:
+        own = named_parameters(TrainerSettings)
+        settings = {key: value for key, value in section.items() if key in own}
+        self._arguments = {key: value for key, value in section.items() if key not in own}
+        check_options("trainer", TrainerSettings, settings)
+        supplied = [*_FIXED, "callbacks", "logger", "plugins", "default_root_dir"]
+        check_options("trainer", Trainer, self._arguments, supplied=supplied, also=own)
+        self.settings, self.world = TrainerSettings(**settings), world
+        if self.settings.log_every_n_steps < 1:
+            raise UserError("trainer.log_every_n_steps must be 1 or more.")
+        backend = self.settings.compile
+        if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
+            raise UserError(f"trainer.compile must be true, false or a backend, got {backend!r}.")
+
+        self._devices = _local_devices(self.settings, world)
+        self.device = self._devices[world.local_rank]
+        self.distributed = world.size > 1 or self.settings.strategy != "auto"
+        self.sync_batchnorm = self.settings.sync_batchnorm and world.size > 1
+        if self.sync_batchnorm and self.device.type != "cuda":
+            raise UserError("trainer.sync_batchnorm works on GPUs only. Set it to false.")
+        self.precision = self._precision()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Join the other ranks. Torch's global switches are put back afterwards."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_quiet_lightning())
+            stack.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            if self.world.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+                torch.set_num_threads(max(1, torch.get_num_threads() // self.world.local_size))
+            if self.distributed:
+                self._connect()
+            yield
+            if self.distributed:  # not after a failure, when it would wait for lost peers
+                dist.barrier()
+                dist.destroy_process_group()
+
+    def from_first(self, value: Any) -> Any:
+        """Rank 0's `value`."""
+        values = [value]
+        if self.distributed:
+            dist.broadcast_object_list(values)
+        return values[0]
+
+    def trainer(self, callbacks: list[Callback], logger: Logger | None = None) -> Trainer:
+        arguments: dict[str, Any] = {"num_sanity_val_steps": 0, **self._arguments, **_FIXED}
+        try:
+            trainer = Trainer(
+                strategy=self._strategy(),
+                accelerator=self.device.type,
+                devices=self.world.local_size if self.device.type == "cpu" else "auto",
+                num_nodes=self.world.size // self.world.local_size,
+                precision=self.precision,
+                sync_batchnorm=self.sync_batchnorm,
+                enable_progress_bar=False,
+                callbacks=callbacks,
+                logger=logger or False,
+                plugins=[RunningRanks(self.world), AtomicCheckpoints()],
+                **arguments,
+            )
+        except (MisconfigurationException, ValueError, TypeError) as error:
+            raise UserError(f"trainer: {error}") from error
+        # Lightning's own SIGTERM protocol waits for the device in every step under DDP.
+        vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
+        return trainer
+
+    def _strategy(self) -> Strategy:
+        if not self.distributed:
+            return SingleDeviceStrategy(self.device)
+        return DDPStrategy(
+            parallel_devices=self._devices,
+            process_group_backend=self._process_group_backend(),
+            find_unused_parameters=self.settings.strategy.endswith("_true"),
+        )
+
+    def _process_group_backend(self) -> str:
+        # NCCL refuses two ranks on one card.
+        listed = self.settings.devices
+        shared = isinstance(listed, list) and len(set(listed)) < len(listed)
+        return "nccl" if self.device.type == "cuda" and not shared else "gloo"
+
+    def _connect(self) -> None:
+        world, backend = self.world, self._process_group_backend()
+        os.environ.update(MASTER_ADDR=world.address, MASTER_PORT=str(world.port))
+        if "SLURM_PROCID" in os.environ and world.rank == 0 and world.size > 1:
+            print(f"Waiting for {world.size} ranks. Several SLURM tasks need srun.", flush=True)
+        device = self.device if backend == "nccl" else None
+        dist.init_process_group(backend, rank=world.rank, world_size=world.size, device_id=device)
+
+    def _precision(self) -> Any:
+        precision = self.settings.precision
+        if precision == "auto":
+            fast = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (
+                8,
+            )
+            return "bf16-mixed" if fast else "32-true"
+        precision = {32: "32-true", "bf16": "bf16-mixed", 16: "16-mixed"}.get(precision, precision)
+        if precision == "16-mixed" and self.device.type == "cpu":
+            raise UserError("trainer.precision=16-mixed needs a GPU. Use bf16-mixed on a CPU.")
+        return precision
+
+
+@contextlib.contextmanager
+def allow_tf32(allowed: bool) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+def _local_devices(settings: TrainerSettings, world: World) -> list[torch.device]:
+    kind, count = settings.accelerator, torch.cuda.device_count()
+    if kind == "mps":
+        if not torch.backends.mps.is_available() or world.size > 1:
+            raise UserError("trainer.accelerator=mps needs an Apple GPU and trainer.devices=1.")
+        return [torch.device("mps", 0)]
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        return [torch.device("cpu")] * world.local_size
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"trainer.accelerator={kind}, but torch sees no GPU. Run `layerzoo doctor`, or set "
+            "trainer.accelerator=cpu."
+        )
+    if isinstance(settings.devices, list) and len(settings.devices) == world.local_size:
+        indices = settings.devices
+    elif count == 1 and settings.devices == 1 and "SLURM_PROCID" in os.environ:
+        indices = [0] * world.local_size  # SLURM shows each task its own card
+    else:
+        indices = list(range(world.local_size))
+    if max(indices) >= count:
+        raise UserError(
+            f"This run needs GPU {max(indices)}, but torch sees {count}, numbered from 0. Lower "
+            "trainer.devices, or check CUDA_VISIBLE_DEVICES."
+        )
+    return [torch.device("cuda", index) for index in indices]
+
+
+@contextlib.contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Its notes are about choices that layerzoo has made on purpose."""
+    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        warnings.filterwarnings("ignore", message=".*was called before the ``update`` method")
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -1,0 +1,8 @@
+"""The same as `layerzoo train`. Try `python train.py --help`."""
+
+import sys
+
+from layerzoo.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))
