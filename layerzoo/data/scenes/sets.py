@@ -1,0 +1,85 @@
+"""Scenes as the trainer takes them: random crops to train on, whole scenes to evaluate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerzoo.data.scenes.cache import CachedScene, Labels
+from layerzoo.data.scenes.classes import class_indices
+from layerzoo.data.scenes.grid import CROP_CELLS
+from layerzoo.data.scenes.preprocessing import Preprocessing
+from layerzoo.data.scenes.scene import Scene
+from layerzoo.data.sets import IGNORE, StreamedSet
+
+
+class Crops(StreamedSet):
+    """Squares around random labelled points, with rare classes drawn more often than they occur."""
+
+    def __init__(
+        self,
+        scenes: list[CachedScene],
+        preprocessing: Preprocessing,
+        count: int,
+        point_dropout: float,
+        feature_noise: float,
+    ) -> None:
+        self._scenes, self._preprocessing, self._count = scenes, preprocessing, count
+        self._point_dropout, self._feature_noise = point_dropout, feature_noise
+
+        # A run is the voxels of one code in one scene: (scene, start in voxels_by_code, length).
+        runs, labels = [], []
+        for number, scene in enumerate(scenes):
+            starts = np.cumsum([0, *scene.code_counts])
+            for run, label in enumerate(
+                class_indices(np.array(scene.codes), preprocessing.classes)
+            ):
+                if label != IGNORE:
+                    runs.append((number, starts[run], scene.code_counts[run]))
+                    labels.append(label)
+        self._runs = np.array(runs, dtype=np.int64).reshape(-1, 3)
+        classes, lengths = np.array(labels, dtype=np.int64), self._runs[:, 2]
+        self.class_counts = np.bincount(classes, lengths, len(preprocessing.classes)).astype(int)
+        self._odds = np.cumsum(lengths / np.sqrt(self.class_counts[classes]))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def sample(self, index: int, rng: np.random.Generator) -> tuple[np.ndarray | None, ...]:
+        number, start, length = self._runs[self._odds.searchsorted(rng.random() * self._odds[-1])]
+        scene, labels = self._scenes[number].open()
+        anchor = labels.voxels_by_code[start + rng.integers(length)]
+        corner = scene.plan.fit(scene.plan.cells(anchor) - rng.integers(CROP_CELLS, size=2))
+
+        size = self._preprocessing.num_points
+        members = rng.permutation(scene.plan.square(corner))
+        members = members[:size]
+        members = members[: max(1, round(len(members) * (1 - self._point_dropout * rng.random())))]
+        if anchor not in members:
+            members[0] = anchor  # Where labels are sparse, a crop could otherwise have none.
+        chosen = np.resize(members, size)
+
+        points, features = self._preprocessing.model_input(scene, chosen)
+        fields = len(self._preprocessing.layout.features)
+        features[:, :fields] += rng.normal(0, self._feature_noise, fields).astype(np.float32)
+        target = class_indices(labels.voxel_codes[chosen], self._preprocessing.classes)
+        target[len(members) :] = IGNORE  # the repeats that fill the crop up
+        return points, target, features if features.shape[1] else None
+
+
+@dataclass(frozen=True)
+class WholeScene:
+    scene: Scene
+    labels: Labels
+    preprocessing: Preprocessing
+
+
+class WholeScenes(Sequence[WholeScene]):
+    def __init__(self, scenes: list[CachedScene], preprocessing: Preprocessing) -> None:
+        self._scenes, self._preprocessing = scenes, preprocessing
+
+    def __len__(self) -> int:
+        return len(self._scenes)
+
+    def __getitem__(self, index: int) -> WholeScene:  # type: ignore[override]
+        return WholeScene(*self._scenes[index].open(), self._preprocessing)

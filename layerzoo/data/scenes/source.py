@@ -1,0 +1,201 @@
+"""`data=scenes`: from folders of labelled files to the trainer's splits."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerzoo import io
+from layerzoo.data.augment import Axis
+from layerzoo.data.files import data_cache, note, progress
+from layerzoo.data.scenes.cache import CachedScene, SceneCache
+from layerzoo.data.scenes.classes import parse_classes
+from layerzoo.data.scenes.errors import about_file
+from layerzoo.data.scenes.folders import find_scene_files
+from layerzoo.data.scenes.preprocessing import Preprocessing, feature_scaling
+from layerzoo.data.scenes.scene import Layout, fitting_crop_size, usable_points
+from layerzoo.data.scenes.sets import Crops, WholeScenes
+from layerzoo.data.sets import Splits
+from layerzoo.errors import UserError
+
+_USUAL_LABEL_FIELDS = ("label", "labels", "classification", "class", "scalar_classification")
+_MOST_CLASSES_FOUND = 256
+_PROBLEMS_SHOWN = 10
+
+
+def load_scenes(
+    root: str | None = None,
+    label_field: str | None = None,
+    classes: dict[str, Any] | None = None,
+    features: Sequence[str] = (),
+    heights: bool = True,
+    voxel_size: float | None = None,
+    crop_size: float | None = None,
+    num_points: int = 4096,
+    up_axis: Axis = "z",
+    samples_per_epoch: int = 1000,
+    point_dropout: float = 0.0,
+    feature_noise: float = 0.0,
+    val_fraction: float = 0.0,
+    split_seed: int = 0,
+    cache_dir: str | None = None,
+    preprocessing: dict[str, Any] | None = None,
+    test_only: bool = False,
+) -> Splits:
+    """Crops of the files in `root`/train, and the whole files of `root`/test and `root`/val.
+
+    `preprocessing` is a checkpoint's. It supplies the feature scaling and whatever is left unset.
+    """
+    _require_positive(voxel_size=voxel_size, crop_size=crop_size, num_points=num_points)
+    _require_positive(samples_per_epoch=samples_per_epoch)
+    if not 0 <= point_dropout < 1:
+        raise UserError(f"data.point_dropout must lie in [0, 1), got {point_dropout}.")
+    if not 0 <= feature_noise < math.inf:
+        raise UserError(f"data.feature_noise must be 0 or more, got {feature_noise}.")
+    named = None if classes is None else parse_classes(classes)
+    trained = Preprocessing.from_dict(preprocessing) if preprocessing else None
+    files = find_scene_files(root, val_fraction, split_seed, test_only=test_only)
+
+    if trained:
+        named = named or trained.classes
+        _require_as_trained("classes", list(named), list(trained.classes))
+        _require_as_trained("features", list(features), trained.layout.features)
+        _require_as_trained("heights", heights, trained.layout.heights)
+        label_field = label_field or trained.label_field
+        crop_size = crop_size or trained.layout.crop_size
+    if label_field is None or crop_size is None:
+        first = files["train"][0]
+        with about_file(first):
+            cloud = io.read(first)
+            label_field = label_field or _usual_label_field(cloud)
+            crop_size = crop_size or _crop_size_for(cloud, num_points, voxel_size, up_axis)
+        del cloud
+    _check_sizes_and_features(voxel_size, crop_size, features, label_field)
+
+    layout = Layout(list(features), heights, voxel_size and float(voxel_size), crop_size, up_axis)
+    scenes = _prepare(files, SceneCache(data_cache(cache_dir), layout, label_field))
+    named = named or _classes_found(scenes["train"], label_field)
+    if trained:
+        mean, gain = trained.feature_mean, trained.feature_gain
+    else:
+        _report_classes(scenes["train"], named, label_field)
+        mean, gain = feature_scaling([np.array(scene.moments) for scene in scenes["train"]])
+        for name in (name for name, factor in zip(features, gain, strict=False) if factor == 0):
+            note(f"the feature {name} is the same in all training points, so it is not used")
+    for split, members in scenes.items():
+        _require_labels(split, members, named, label_field)
+
+    final = Preprocessing(label_field, named, layout, num_points, mean, gain)
+    crops = Crops(scenes["train"], final, samples_per_epoch, point_dropout, feature_noise)
+    return Splits(
+        train=None if test_only else crops,
+        test=WholeScenes(scenes["test"], final),
+        val=WholeScenes(scenes["val"], final) if scenes["val"] else None,
+        class_names=list(named),
+        task="segmentation",
+        preprocessing=final.to_dict(),
+        class_counts=None if test_only else crops.class_counts.tolist(),
+    )
+
+
+def _require_positive(**settings: float | None) -> None:
+    for name, value in settings.items():
+        if value is not None and not 0 < value < math.inf:
+            raise UserError(f"data.{name} must be greater than 0, got {value}.")
+
+
+def _require_as_trained(name: str, value: object, trained: object) -> None:
+    if value != trained:
+        raise UserError(f"The model was trained with data.{name}={trained}; it can't take {value}.")
+
+
+def _check_sizes_and_features(
+    voxel_size: float | None, crop_size: float, features: Sequence[str], label_field: str
+) -> None:
+    if voxel_size and voxel_size >= crop_size:
+        raise UserError(
+            f"data.voxel_size ({voxel_size}) must be far smaller than data.crop_size ({crop_size})."
+        )
+    if label_field.lower() in map(str.lower, features):
+        raise UserError(
+            f"{label_field} is the label, which the model must not see. Drop it from data.features."
+        )
+
+
+def _usual_label_field(cloud: io.PointCloud) -> str:
+    found = [field for name in _USUAL_LABEL_FIELDS if (field := cloud.field_name(name))]
+    if len(found) != 1:
+        raise UserError(
+            "set data.label_field to the field that holds the labels; "
+            f"the file has: {', '.join(cloud.fields) or 'none'}"
+        )
+    return found[0]
+
+
+def _crop_size_for(
+    cloud: io.PointCloud, num_points: int, voxel_size: float | None, up_axis: str
+) -> float:
+    size = fitting_crop_size(usable_points(cloud, voxel_size, up_axis)[0], num_points)
+    note(f"using data.crop_size={size:g}, at which a crop holds about {num_points} points")
+    return size
+
+
+def _prepare(files: dict[str, list[Path]], cache: SceneCache) -> dict[str, list[CachedScene]]:
+    paths = [path for members in files.values() for path in members]
+    scenes = {path: scene for path in paths if (scene := cache.find(path))}
+    problems = []
+    if missing := [path for path in paths if path not in scenes]:
+        for path in progress(missing, len(missing), f"Preparing {len(missing)} scenes"):
+            try:
+                scenes[path] = cache.prepare(path)
+            except UserError as error:
+                problems.append(f"\n  {error}")
+    if problems:
+        listed = "".join(list(dict.fromkeys(problems))[:_PROBLEMS_SHOWN])
+        raise UserError(f"{len(problems)} of {len(paths)} files can't be used:{listed}")
+    return {split: [scenes[path] for path in members] for split, members in files.items()}
+
+
+def _code_counts(scenes: list[CachedScene]) -> dict[int, int]:
+    counts: Counter[int] = Counter()
+    for scene in scenes:
+        counts.update(dict(zip(scene.codes, scene.code_counts, strict=True)))
+    return dict(sorted(counts.items()))
+
+
+def _classes_found(scenes: list[CachedScene], label_field: str) -> dict[str, list[int]]:
+    codes = _code_counts(scenes)
+    if not 2 <= len(codes) <= _MOST_CLASSES_FOUND:
+        raise UserError(
+            f"The training files have {len(codes)} different codes in {label_field}, which is no "
+            "set of classes. Check data.label_field, or name the classes in data.classes."
+        )
+    return {str(code): [code] for code in codes}
+
+
+def _report_classes(scenes: list[CachedScene], classes: dict[str, list[int]], field: str) -> None:
+    counts = _code_counts(scenes)
+    listed = {code for codes in classes.values() for code in codes}
+    if ignored := [code for code in counts if code not in listed]:
+        note(f"ignoring the points whose {field} is in no class: {_some(ignored)}")
+    for name, codes in classes.items():
+        if not counts.keys() & codes:
+            note(f"no training point is in the class {name}, so the model won't learn it")
+
+
+def _require_labels(
+    split: str, scenes: list[CachedScene], classes: dict[str, list[int]], field: str
+) -> None:
+    counts = _code_counts(scenes)
+    if scenes and not any(counts.keys() & codes for codes in classes.values()):
+        raise UserError(
+            f"No point of the {split} files is in one of data.classes. "
+            f"Their {field} has the codes {_some(list(counts))}."
+        )
+
+
+def _some(codes: list[int], shown: int = 20) -> str:
+    return ", ".join(map(str, codes[:shown])) + (" and more" if len(codes) > shown else "")
