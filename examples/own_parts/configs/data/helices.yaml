@@ -1,0 +1,3 @@
+_target_: my_data.load_helices
+num_points: 128
+size: 600

@@ -1,0 +1,2 @@
+_target_: my_layer.AttentivePool
+hidden: 16

@@ -1,0 +1,3 @@
+_target_: my_loss.SquaredHingeLoss
+tasks: [classification]
+margin: 1.0

@@ -1,0 +1,68 @@
+"""Builds examples/libtorch with the guide's commands, and repeats its training in Python."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.guide import ROOT, blocks
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.testing import assert_close
+
+from layerzoo.ops import neighbor_fill, quadratic_loss
+
+pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("libtorch")
+    (folder / "examples").mkdir()
+    shutil.copytree(ROOT / "examples" / "libtorch", folder / "examples" / "libtorch")
+    (folder / "csrc").symlink_to(ROOT / "csrc")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path}
+    subprocess.run(["sh", "-ec", blocks("sh")[-1]], cwd=folder, env=environment, check=True)
+    return folder / "build"
+
+
+def train_in_python(run):
+    points, neighbors, target = run["points"], run["neighbors"], run["target"]
+    embed, mix = torch.nn.Linear(3, 8), torch.nn.Linear(57, 3)
+    parameters = list(torch.nn.ModuleList([embed, mix]).to(points.device).parameters())
+    vector_to_parameters(run["start"].clone(), parameters)
+    optimizer = torch.optim.SGD(parameters, lr=0.05, momentum=0.5)
+    losses = []
+    for _ in range(200):
+        features = embed(points.mT).mT
+        filled = neighbor_fill(points, features.tanh(), features.sigmoid(), neighbors)
+        loss = quadratic_loss(mix(torch.cat(filled, 1).mT.reshape(*target.shape[:2], -1)), target)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return parameters_to_vector(parameters), losses
+
+
+def test_both_ways_and_python_reach_the_same_weights(build, device, tmp_path):
+    subprocess.run([build / "train", device.type, tmp_path / "run.pt"], check=True)
+    run = torch.load(tmp_path / "run.pt", weights_only=False)
+    assert run["start"].device.type == device.type
+    assert torch.equal(run["through_the_loss"], run["from_the_gradient"])
+    weights, losses = train_in_python(run)
+    assert_close(run["through_the_loss"], weights, atol=1e-6, rtol=0)
+    assert losses[-1] < losses[0] / 100
+
+
+def test_first_and_second_derivatives(build, device):
+    script = Path(__file__).with_name("libtorch_checks.py")
+    library = build / "layerzoo" / "liblayerzoo.so"
+    subprocess.run([sys.executable, script, library, device.type], check=True)
+
+
+def test_the_program_does_not_link_python(build):
+    linked = subprocess.run(["ldd", build / "train"], capture_output=True, text=True).stdout
+    assert "liblayerzoo" in linked and "libpython" not in linked and "torch_python" not in linked
