@@ -1,5 +1,6 @@
 """The functional API. Importing it registers every op under `torch.ops.layerzoo`."""
 
+from layerzoo.ops import _batch_norm  # noqa: F401 (exported programs need its ops)
 from layerzoo.ops._search import Neighbors
 from layerzoo.ops.ball_query import ball_query
 from layerzoo.ops.cross_entropy import cross_entropy

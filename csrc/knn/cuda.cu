@@ -1,0 +1,25 @@
+#include "common/cuda.cuh"
+#include "knn/distance_gradient.h"
+
+namespace layerzoo {
+namespace {
+
+// A thread per query and axis.
+template <typename T>
+__global__ void pull_neighbors(DistanceGradient gradient) {
+  const int64_t row = global_thread() / gradient.dimensions;
+  if (row >= gradient.clouds * gradient.queries) return;
+  gradient.pull<T>(row, global_thread() % gradient.dimensions,
+                   [](T* sum, T term) { atomicAdd(sum, term); });
+}
+
+}  // namespace
+
+void distance_gradient(const DistanceGradient& gradient, CudaRuntime& runtime) {
+  const int64_t axes = gradient.clouds * gradient.dimensions;
+  clear(gradient.points_grad, axes * gradient.length * size_of(gradient.dtype), runtime);
+  launch(gradient.dtype == DType::kFloat64 ? pull_neighbors<double> : pull_neighbors<float>,
+         thread_per_item(axes * gradient.queries), runtime, gradient);
+}
+
+}  // namespace layerzoo
