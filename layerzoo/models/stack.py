@@ -1,16 +1,17 @@
 """A plain stack of any local layer: the model in which to try and compare layers."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 from torch import Tensor, nn
 
 from layerzoo.models.base import Level, Model, check_inputs, with_coordinates
-from layerzoo.models.heads import JoinedPool, classifier
+from layerzoo.models.heads import JoinedPool, task_head
+from layerzoo.models.segmentation import PerPointHead
 from layerzoo.nn import NeighborConv
 from layerzoo.ops import knn
-from layerzoo.ops._checks import as_count, check_choice
+from layerzoo.ops._checks import as_count
 
 LayerFactory = Callable[[int, int, int], nn.Module]
 
@@ -62,8 +63,14 @@ class Stack(Model):
         embedding: int = 256,
         dropout: float = 0.3,
     ) -> None:
-        check_choice("task", task, ("classification",))
         encoder = StackEncoder(layer, widths, k, in_features)
-        pool = JoinedPool(encoder.channels, embedding)
-        output = classifier([pool.out_channels, embedding], num_classes, dropout)
-        super().__init__(encoder, nn.Sequential(OrderedDict(pool=pool, output=output)))
+        head = task_head(
+            task,
+            num_classes,
+            num_points,
+            per_point=partial(PerPointHead, encoder.channels),
+            pool=partial(JoinedPool, encoder.channels, embedding, fused=False),
+            hidden=(embedding,),
+            dropout=dropout,
+        )
+        super().__init__(encoder, head)

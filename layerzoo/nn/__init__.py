@@ -2,14 +2,22 @@
 
 from layerzoo.nn.cross_entropy import CrossEntropyLoss
 from layerzoo.nn.cupy_pool import CupyPool
+from layerzoo.nn.edge_conv import EdgeConv
+from layerzoo.nn.feature_propagation import FeaturePropagation
 from layerzoo.nn.neighbor_conv import NeighborConv
 from layerzoo.nn.neighbor_fill import NeighborFill
+from layerzoo.nn.neighbor_pool import NeighborPool
 from layerzoo.nn.quadratic_loss import QuadraticLoss
+from layerzoo.nn.set_abstraction import SetAbstraction
 
 __all__ = [
     "CrossEntropyLoss",
     "CupyPool",
+    "EdgeConv",
+    "FeaturePropagation",
     "NeighborConv",
     "NeighborFill",
+    "NeighborPool",
     "QuadraticLoss",
+    "SetAbstraction",
 ]

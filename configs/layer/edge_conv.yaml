@@ -1,0 +1,2 @@
+_target_: layerzoo.nn.EdgeConv
+negative_slope: 0.2

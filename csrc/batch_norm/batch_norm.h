@@ -1,0 +1,114 @@
+// BatchNorm and a leaky ReLU over channel-last values y, fused with what makes or pools them.
+//
+// Each kind of input has the same four steps, between which ranks may exchange their numbers:
+//   moments   the mean and variance of y per channel, and what can be pooled before they are known
+//   apply     activation(weight * (y - mean) / sqrt(variance + eps) + bias)
+//   sums      with g the gradient before the activation: the sums of g and of g * standardised y,
+//             which are the gradients of bias and weight, as (2, C)
+//   backward  the gradient of y. Without `sums`, the moments count as constants.
+//
+// Norm and activation are monotone in each channel, so a max over them needs only the max of y, or
+// its min under a negative weight. Ties, and a weight of 0, go to the first slot.
+//
+// All arrays are contiguous and start on 16 bytes. Those marked "wide" are float32, or float64 for
+// float64 values. Sums are taken in a fixed order, so results repeat.
+#pragma once
+
+#include "common/dtype.h"
+#include "common/runtime.h"
+
+namespace layerzoo::batch_norm {
+
+// `moments` steps write these rows of a (4, C) array; running statistics have only the first two.
+enum Moment { kMean, kVariance, kUnbiasedVariance, kCount };
+
+struct Norm {
+  const void* moments;  // wide
+  const void* weight;   // (C,), wide
+  const void* bias;     // (C,), wide
+  double eps, slope;
+};
+
+// y = x, or if gathered: y[b, e] = x[b, index[b, e]] + offset_weight · offsets[b, e].
+struct Rows {
+  DType dtype;
+  int64_t clouds, rows, channels;  // B, E, C
+  const void* x;                   // (B, points, C)
+  int64_t points;                  // may be 0 if gathered: then x adds nothing
+  Indices index;                   // (B, E), or null: row e of x
+  bool is_gathered = false;
+  const void* offsets = nullptr;        // (B, E, 3), wide
+  const void* offset_weight = nullptr;  // (C, 3), wide
+  const int32_t* degree = nullptr;  // (B, E), or null: rows of degree 0 give 0, with no gradient
+};
+
+template <typename Runtime>
+struct RowSteps {
+  static void moments(const Rows& y, void* moments, Runtime& runtime);
+  static void apply(const Rows& y, const Norm& norm, void* result, Runtime& runtime);
+  static void sums(const Rows& y, const Norm& norm, const void* grad, void* sums, Runtime& runtime);
+  // grad_y (B, E, C) may be null. grad_offset_weight is (3, C), wide.
+  static void backward(const Rows& y, const Norm& norm, const void* grad, const void* sums,
+                       void* grad_y, void* grad_offset_weight, Runtime& runtime);
+};
+
+// Groups are pooled in pieces of this many rows, which gives a GPU enough threads for long ones.
+constexpr int kPiece = 64;
+
+// y = x, pooled over K. Pooled arrays are (R, pieces, C); a slot counts from its piece's start.
+struct Groups {
+  DType dtype;
+  int64_t groups, size, channels;  // R, K, C
+  const void* x;
+
+  LZ_INLINE int64_t pieces() const { return ceil_div(size, kPiece); }
+};
+
+struct PooledGradient {
+  const void* of_max;
+  const int16_t* slot;
+  const void* of_mean;  // wide, or null
+};
+
+// The max needs no step of its own: it is RowSteps::apply on `best`.
+template <typename Runtime>
+struct PoolSteps {
+  static void moments(const Groups& y, const void* weight, void* moments, void* best, int16_t* slot,
+                      Runtime& runtime);
+  // Each piece's share of its group's mean, wide.
+  static void mean(const Groups& y, const Norm& norm, void* mean, Runtime& runtime);
+  static void sums(const Groups& y, const Norm& norm, const PooledGradient& grad, void* sums,
+                   Runtime& runtime);
+  static void backward(const Groups& y, const Norm& norm, const PooledGradient& grad,
+                       const void* sums, void* grad_y, Runtime& runtime);
+};
+
+// y[b, i, k] = u[b, index[b, i, k]] + v[b, i], pooled over k. Empty slots count nowhere.
+struct Edges {
+  DType dtype;
+  int64_t clouds, points, slots, channels;  // B, N, K, C
+  const void* uv;                           // (B, N, 2C): u, then v
+  Indices index;                            // (B, N, K)
+};
+
+// All that the gradient needs of a point's edges.
+struct EdgeSummary {
+  void* best;       // (B, N, C)
+  int16_t* slot;    // (B, N, C)
+  void* mean;       // (B, N, C)
+  int32_t* degree;  // (B, N)
+};
+
+// `apply` and `sums` are those of RowSteps, on `best` and `degree`.
+template <typename Runtime>
+struct EdgeSteps {
+  static void moments(const Edges& y, const void* weight, void* moments, const EdgeSummary& summary,
+                      Runtime& runtime);
+  // `order` (B, N * K) is each cloud's stable argsort of `index`, or null. A GPU needs it for
+  // results that repeat bit for bit.
+  static void backward(const Edges& y, const EdgeSummary& summary, const Norm& norm,
+                       const void* grad, const void* sums, const int64_t* order, void* grad_uv,
+                       Runtime& runtime);
+};
+
+}  // namespace layerzoo::batch_norm

@@ -1,0 +1,262 @@
+#include "batch_norm/batch_norm.h"
+#include "common/torch.h"
+
+namespace layerzoo::batch_norm {
+namespace {
+
+using Optional = std::optional<Tensor>;
+using Pair = std::tuple<Tensor, Tensor>;
+
+// One call of a step on C channels of values like `x`.
+class Arguments {
+ public:
+  Call call;
+  const ScalarType type, wide;
+  const int64_t channels;
+
+  Arguments(const Tensor& x, int64_t parts = 1)
+      : call(x), type(x.scalar_type()), wide(wide_type(x)), channels(channels_of(x) / parts) {}
+
+  // A view may start anywhere in its storage, while the kernels load 16 bytes at a time.
+  template <typename T = void>
+  const T* input(const Optional& tensor, ScalarType expected, const Sizes& sizes) {
+    const T* values = call.input<T>(tensor, expected, sizes);
+    if (reinterpret_cast<uintptr_t>(values) % 16 == 0) return values;
+    return call.input<T>(copies_.emplace_back(torch::stable::clone(*tensor)));
+  }
+
+  Tensor per_channel(int64_t rows) { return call.empty({rows, channels}, wide); }
+  const void* weight(const Tensor& weight) { return call.input(weight, wide, {channels}); }
+  const void* sums(const Optional& sums) { return call.input(sums, wide, {2, channels}); }
+
+  Norm norm(const Tensor& moments, const Tensor& scale, const Tensor& bias, double eps,
+            double slope, bool of_batch = false) {
+    const int64_t rows = of_batch || moments.numel() != 2 * channels ? 4 : 2;
+    return {call.input(moments, wide, {rows, channels}), weight(scale), weight(bias), eps, slope};
+  }
+
+  Rows stored_rows(const Tensor& x, const Optional& degree = {}) {
+    require(x.dim() == 3, "values of three dimensions");
+    const int64_t clouds = x.size(0), rows = x.size(1);
+    return {.dtype = dtype_of(x),
+            .clouds = clouds,
+            .rows = rows,
+            .channels = channels,
+            .x = input(x, type, {clouds, rows, channels}),
+            .points = rows,
+            .degree = call.input<int32_t>(degree, ScalarType::Int, {clouds, rows})};
+  }
+
+  Rows rows(const Tensor& x, const Optional& index, const Optional& offsets,
+            const Optional& offset_weight) {
+    Rows y = stored_rows(x);
+    require(offsets ? offsets->dim() == 3 && offset_weight : !index,
+            "offsets of shape (B, E, 3) and their weight, or no index");
+    if (!offsets) return y;
+    y.rows = offsets->size(1);
+    require(index ? sizes_of(*index) == Sizes{y.clouds, y.rows} : !y.points || y.points == y.rows,
+            "an index, or a row of x, for each offset");
+    y.index = call.indices(index);
+    y.is_gathered = true;
+    y.offsets = call.input(offsets, wide, {y.clouds, y.rows, 3});
+    y.offset_weight = call.input(offset_weight, wide, {channels, 3});
+    return y;
+  }
+
+  const void* like(const Rows& y, const Tensor& tensor) {
+    return input(tensor, type, {y.clouds, y.rows, channels});
+  }
+
+  Groups groups(const Tensor& x) {
+    require(x.size(1) > 0, "groups that are not empty");
+    return {dtype_of(x), x.size(0), x.size(1), channels, input(x, type, sizes_of(x))};
+  }
+
+  PooledGradient pooled(const Groups& y, const Tensor& of_max, const Optional& of_mean,
+                        const Tensor& slot) {
+    const Sizes sizes = {y.groups, y.pieces(), channels};
+    return {input(of_max, type, sizes), input<int16_t>(slot, ScalarType::Short, sizes),
+            input(of_mean, wide, sizes)};
+  }
+
+  Edges edges(const Tensor& uv, const Tensor& index) {
+    const int64_t clouds = uv.size(0), points = uv.size(1);
+    require(index.dim() == 3 && index.size(0) == clouds && index.size(1) == points,
+            "an index of shape (B, N, K)");
+    require(index.size(2) > 0 && index.size(2) <= INT16_MAX && points <= INT32_MAX,
+            "1 to 32767 slots, and fewer than 2^31 points a cloud");
+    const void* values = input(uv, type, {clouds, points, 2 * channels});
+    return {dtype_of(uv), clouds, points, index.size(2), channels, values, call.indices(index)};
+  }
+
+ private:
+  static int64_t channels_of(const Tensor& x) {
+    require(x.dim() == 3, "values of three dimensions");
+    return x.size(2);
+  }
+
+  std::vector<Tensor> copies_;
+};
+
+Tensor apply(Arguments& with, const Rows& y, const Norm& norm) {
+  Tensor result = with.call.empty({y.clouds, y.rows, y.channels}, with.type);
+  RowSteps<DeviceRuntime>::apply(y, norm, result.mutable_data_ptr(), with.call);
+  return result;
+}
+
+Tensor sums_of(Arguments& with, const Rows& y, const Norm& norm, const Tensor& grad) {
+  Tensor sums = with.per_channel(2);
+  RowSteps<DeviceRuntime>::sums(y, norm, with.like(y, grad), sums.mutable_data_ptr(), with.call);
+  return sums;
+}
+
+Tensor rows_moments(Tensor x, Optional index, Optional offsets, Optional offset_weight) {
+  Arguments with(x);
+  Tensor moments = with.per_channel(4);
+  RowSteps<DeviceRuntime>::moments(with.rows(x, index, offsets, offset_weight),
+                                   moments.mutable_data_ptr(), with.call);
+  return moments;
+}
+
+Tensor rows_apply(Tensor x, Optional index, Optional offsets, Optional offset_weight,
+                  Tensor moments, Tensor weight, Tensor bias, double eps, double slope,
+                  std::string) {
+  Arguments with(x);
+  return apply(with, with.rows(x, index, offsets, offset_weight),
+               with.norm(moments, weight, bias, eps, slope));
+}
+
+Tensor rows_sums(Tensor grad, Tensor x, Optional index, Optional offsets, Optional offset_weight,
+                 Tensor moments, Tensor weight, Tensor bias, double eps, double slope) {
+  Arguments with(x);
+  return sums_of(with, with.rows(x, index, offsets, offset_weight),
+                 with.norm(moments, weight, bias, eps, slope), grad);
+}
+
+Pair rows_backward(Tensor grad, Optional sums, bool keep_rows, Tensor x, Optional index,
+                   Optional offsets, Optional offset_weight, Tensor moments, Tensor weight,
+                   Tensor bias, double eps, double slope) {
+  Arguments with(x);
+  const Rows y = with.rows(x, index, offsets, offset_weight);
+  Tensor grad_y = with.call.empty({y.clouds, keep_rows ? y.rows : 0, y.channels}, with.type);
+  Tensor grad_offset_weight = with.per_channel(offsets ? 3 : 0);
+  RowSteps<DeviceRuntime>::backward(
+      y, with.norm(moments, weight, bias, eps, slope, sums.has_value()), with.like(y, grad),
+      with.sums(sums), keep_rows ? grad_y.mutable_data_ptr() : nullptr,
+      grad_offset_weight.mutable_data_ptr(), with.call);
+  return {grad_y, grad_offset_weight};
+}
+
+std::tuple<Tensor, Tensor, Tensor> pool_moments(Tensor x, Tensor weight) {
+  Arguments with(x);
+  const Groups y = with.groups(x);
+  const Sizes pooled = {y.groups, y.pieces(), y.channels};
+  Tensor moments = with.per_channel(4), best = with.call.empty(pooled, with.type);
+  Tensor slot = with.call.empty(pooled, ScalarType::Short);
+  PoolSteps<DeviceRuntime>::moments(y, with.weight(weight), moments.mutable_data_ptr(),
+                                    best.mutable_data_ptr(),
+                                    static_cast<int16_t*>(slot.mutable_data_ptr()), with.call);
+  return {moments, best, slot};
+}
+
+Pair pool_apply(Tensor x, bool with_mean, Tensor best, Tensor, Tensor moments, Tensor weight,
+                Tensor bias, double eps, double slope, std::string) {
+  Arguments with(x);
+  const Groups y = with.groups(x);
+  const Norm norm = with.norm(moments, weight, bias, eps, slope);
+  Tensor mean = with.call.empty({y.groups, with_mean ? y.pieces() : 0, y.channels}, with.wide);
+  if (with_mean) PoolSteps<DeviceRuntime>::mean(y, norm, mean.mutable_data_ptr(), with.call);
+  return {apply(with, with.stored_rows(best), norm), mean};
+}
+
+Tensor pool_sums(Tensor grad_max, Optional grad_mean, Tensor x, Tensor best, Tensor slot,
+                 Tensor moments, Tensor weight, Tensor bias, double eps, double slope) {
+  Arguments with(x);
+  const Norm norm = with.norm(moments, weight, bias, eps, slope);
+  // Only a mean sends gradient to rows other than the best.
+  if (!grad_mean) return sums_of(with, with.stored_rows(best), norm, grad_max);
+  const Groups y = with.groups(x);
+  Tensor sums = with.per_channel(2);
+  PoolSteps<DeviceRuntime>::sums(y, norm, with.pooled(y, grad_max, grad_mean, slot),
+                                 sums.mutable_data_ptr(), with.call);
+  return sums;
+}
+
+Tensor pool_backward(Tensor grad_max, Optional grad_mean, Optional sums, Tensor x, Tensor slot,
+                     Tensor moments, Tensor weight, Tensor bias, double eps, double slope) {
+  Arguments with(x);
+  const Groups y = with.groups(x);
+  Tensor grad_y = with.call.empty(sizes_of(x), with.type);
+  PoolSteps<DeviceRuntime>::backward(y,
+                                     with.norm(moments, weight, bias, eps, slope, sums.has_value()),
+                                     with.pooled(y, grad_max, grad_mean, slot), with.sums(sums),
+                                     grad_y.mutable_data_ptr(), with.call);
+  return grad_y;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> edge_moments(Tensor uv, Tensor index,
+                                                                Tensor weight) {
+  Arguments with(uv, 2);
+  const Edges y = with.edges(uv, index);
+  const Sizes pooled = {y.clouds, y.points, y.channels};
+  Tensor moments = with.per_channel(4), slot = with.call.empty(pooled, ScalarType::Short);
+  Tensor best = with.call.empty(pooled, with.type), mean = with.call.empty(pooled, with.type);
+  Tensor degree = with.call.empty({y.clouds, y.points}, ScalarType::Int);
+  const EdgeSummary summary = {
+      best.mutable_data_ptr(), static_cast<int16_t*>(slot.mutable_data_ptr()),
+      mean.mutable_data_ptr(), static_cast<int32_t*>(degree.mutable_data_ptr())};
+  EdgeSteps<DeviceRuntime>::moments(y, with.weight(weight), moments.mutable_data_ptr(), summary,
+                                    with.call);
+  return {moments, best, slot, mean, degree};
+}
+
+Tensor edge_apply(Tensor, Tensor, Tensor best, Tensor, Tensor, Tensor degree, Tensor moments,
+                  Tensor weight, Tensor bias, double eps, double slope, std::string) {
+  Arguments with(best);
+  return apply(with, with.stored_rows(best, degree), with.norm(moments, weight, bias, eps, slope));
+}
+
+Tensor edge_sums(Tensor grad, Tensor, Tensor best, Tensor degree, Tensor moments, Tensor weight,
+                 Tensor bias, double eps, double slope) {
+  Arguments with(best);
+  return sums_of(with, with.stored_rows(best, degree), with.norm(moments, weight, bias, eps, slope),
+                 grad);
+}
+
+Tensor edge_backward(Tensor grad, Optional sums, Tensor uv, Tensor index, Tensor best, Tensor slot,
+                     Tensor mean, Tensor degree, bool deterministic, Tensor moments, Tensor weight,
+                     Tensor bias, double eps, double slope) {
+  Arguments with(uv, 2);
+  const Edges y = with.edges(uv, index);
+  const Sizes pooled = {y.clouds, y.points, y.channels};
+  const EdgeSummary summary = {
+      const_cast<void*>(with.input(best, with.type, pooled)),
+      const_cast<int16_t*>(with.input<int16_t>(slot, ScalarType::Short, pooled)),
+      const_cast<void*>(with.input(mean, with.type, pooled)),
+      const_cast<int32_t*>(with.input<int32_t>(degree, ScalarType::Int, {y.clouds, y.points}))};
+  Tensor grad_uv = with.call.empty(sizes_of(uv), with.type);
+  EdgeSteps<DeviceRuntime>::backward(
+      y, summary, with.norm(moments, weight, bias, eps, slope, sums.has_value()),
+      with.input(grad, with.type, pooled), with.sums(sums),
+      with.call.sorted_slots(index, deterministic).slots, grad_uv.mutable_data_ptr(), with.call);
+  return grad_uv;
+}
+
+}  // namespace
+
+LZ_REGISTER(library) {
+  library.impl("_norm_rows_moments", TORCH_BOX(&rows_moments));
+  library.impl("_norm_rows_apply", TORCH_BOX(&rows_apply));
+  library.impl("_norm_rows_sums", TORCH_BOX(&rows_sums));
+  library.impl("_norm_rows_backward", TORCH_BOX(&rows_backward));
+  library.impl("_norm_pool_moments", TORCH_BOX(&pool_moments));
+  library.impl("_norm_pool_apply", TORCH_BOX(&pool_apply));
+  library.impl("_norm_pool_sums", TORCH_BOX(&pool_sums));
+  library.impl("_norm_pool_backward", TORCH_BOX(&pool_backward));
+  library.impl("_norm_edge_moments", TORCH_BOX(&edge_moments));
+  library.impl("_norm_edge_apply", TORCH_BOX(&edge_apply));
+  library.impl("_norm_edge_sums", TORCH_BOX(&edge_sums));
+  library.impl("_norm_edge_backward", TORCH_BOX(&edge_backward));
+}
+
+}  // namespace layerzoo::batch_norm

@@ -1,0 +1,79 @@
+"""DGCNN: Wang et al. 2019, "Dynamic Graph CNN for Learning on Point Clouds"."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from layerzoo.models.base import Level, Model, check_inputs, with_coordinates
+from layerzoo.models.heads import JoinedPool, task_head
+from layerzoo.models.segmentation import PerPointHead
+from layerzoo.nn import EdgeConv
+from layerzoo.ops import knn
+from layerzoo.ops._checks import as_count
+
+_SLOPE = 0.2
+
+
+class DGCNNEncoder(nn.Module):
+    """Edge convolutions: the first on a graph of the points, the others of their input features."""
+
+    def __init__(self, in_features: int, widths: Sequence[int], k: int) -> None:
+        super().__init__()
+        if not widths:
+            raise ValueError("widths must hold at least one layer's width")
+        self.in_features = as_count("in_features", in_features)
+        self.channels = [as_count("widths", width, 1) for width in widths]
+        self.k = as_count("k", k, 1)
+        self.layers = nn.ModuleList(
+            EdgeConv(before, after, k, negative_slope=_SLOPE)
+            for before, after in pairwise([3 + in_features, *self.channels])
+        )
+
+    def forward(self, points: Tensor, features: Tensor | None = None) -> list[Level]:
+        check_inputs(points, features, self.in_features)
+        space, features = points.detach(), with_coordinates(points, features)
+        levels = []
+        for layer in self.layers:
+            features = layer(points, features, knn(space, space, self.k).index)
+            space = features.detach()
+            levels.append(Level(points, features))
+        return levels
+
+
+class DGCNN(Model):
+    """The defaults are the published ModelNet40 network.
+
+    Args:
+        k: neighbours of each point, itself included.
+        widths: of the edge convolutions.
+        embedding: the width that their joined outputs are lifted to before pooling.
+        dropout: in the classifier.
+    """
+
+    def __init__(
+        self,
+        num_classes: int = 40,
+        *,
+        in_features: int = 0,
+        task: str = "classification",
+        num_points: int = 1024,
+        k: int = 20,
+        widths: Sequence[int] = (64, 64, 128, 256),
+        embedding: int = 1024,
+        dropout: float = 0.5,
+    ) -> None:
+        encoder = DGCNNEncoder(in_features, widths, k)
+        head = task_head(
+            task,
+            num_classes,
+            num_points,
+            per_point=partial(PerPointHead, encoder.channels),
+            pool=partial(JoinedPool, encoder.channels, embedding, _SLOPE, fused=True),
+            hidden=(512, 256),
+            dropout=dropout,
+            negative_slope=_SLOPE,
+            biased=[1],  # as published
+        )
+        super().__init__(encoder, head)
