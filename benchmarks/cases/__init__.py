@@ -1,0 +1,1 @@
+"""One module per family of ops, each with a `cases(setup)` generator."""
