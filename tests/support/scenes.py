@@ -6,7 +6,25 @@ from layerzoo import io
 
 ORIGIN = np.array([652_000.0, 6_862_000.0, 40.0])
 GROUND, TREE, HOUSE, NOISE = 2, 5, 6, 7
-CLASSES = "data.classes={ground: [2], tree: [5, 4], house: [6]}"
+SMALL_SCENES = (
+    "data=scenes",
+    "data.classes={ground: [2], tree: [5, 4], house: [6]}",
+    "data.features=[intensity,user_data]",
+    "data.voxel_size=0.5",
+    "data.crop_size=12",
+    "data.num_points=192",
+    "data.samples_per_epoch=16",
+    "data.num_workers=0",
+)
+SMALL_SEGMENTER = (
+    *SMALL_SCENES,
+    "model=pointnext",
+    "model.width=16",
+    "model.strides=[1,4]",
+    "model.radius=0.3",
+    "model.k=8",
+    "loss.weight=balanced",
+)
 
 
 def village(seed, side=30.0, density=2.0):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from layerzoo.data.files import digest, entries, list_files, note, note_ignored
-from layerzoo.data.folder_layout import _split_of
+from layerzoo.data.folder_layout import split_of
 from layerzoo.errors import UserError
 
 _EXPECTED = "data.root must hold train/, test/ and optionally val/ folders of labelled files."
@@ -21,7 +21,7 @@ def find_scene_files(
     files: dict[str, list[Path]] = {"train": [], "val": [], "test": []}
     strays = []
     for path in entries(folder):
-        if split := _split_of(path):
+        if split := split_of(path):
             clouds, others = list_files(entries(path))
             files[split] += clouds
             strays += others

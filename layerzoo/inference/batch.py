@@ -1,0 +1,87 @@
+"""Working through many files, where one bad file must not stop the rest."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from layerzoo.data.files import entries, list_files, note_ignored
+from layerzoo.data.scenes.errors import about_file
+from layerzoo.errors import UserError
+
+
+class Input(NamedTuple):
+    path: Path
+    name: Path
+    """Relative to the folder that was given, or else the file's bare name."""
+
+
+def find_inputs(paths: list[Path], out: Path) -> list[Input]:
+    """The files named and those in the folders named, each once, without earlier results."""
+    inputs: dict[str, Input] = {}
+    for given in paths:
+        found = [Input(given, Path(given.name))]
+        if os.path.isdir(given):
+            results = Path(os.path.realpath(out))
+            clouds, strays = list_files(entries(given))
+            if given.resolve() in results.parents:
+                clouds = [path for path in clouds if results not in path.resolve().parents]
+                strays = [path for path in strays if results not in path.resolve().parents]
+            if not clouds:
+                raise UserError(f"Found no point-cloud files in {given}.")
+            note_ignored(strays, given)
+            found = [Input(path, path.relative_to(given)) for path in clouds]
+        for item in found:
+            inputs.setdefault(os.path.abspath(item.path), item)
+    return list(inputs.values())
+
+
+def prepare_output(out: Path, results: Iterable[Path], inputs: list[Input]) -> None:
+    """Make `out`, once it is certain that no result would replace an input under any name."""
+    sources = {identity(item.path): item.path for item in inputs}
+    for result in results:
+        if (file := identity(result)) and file in sources:
+            raise UserError(
+                f"That would overwrite the input {sources[file]}. Choose another --out."
+            )
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise UserError(f"Can't write to {out}: {error.strerror}. Choose another --out.") from error
+
+
+def identity(path: Path) -> tuple[int, int] | None:
+    """The same for all names of a file or folder, and None where there is none."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def for_each(inputs: list[Input], work: Callable[[Input], str]) -> int:
+    """Print what `work` says of each input, or what is wrong with it. Returns how many failed."""
+    failed = 0
+    for item in inputs:
+        try:
+            with about_file(item.path):
+                try:
+                    outcome = work(item)
+                except (MemoryError, torch.OutOfMemoryError) as error:
+                    raise UserError("it doesn't fit in memory; split it into tiles") from error
+        except UserError as error:
+            failed += 1
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        else:
+            print(printable(f"{item.path}: {outcome}"), flush=True)
+    return failed
+
+
+def printable(text: str) -> str:
+    """A file name may hold bytes that are no text."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,77 @@
+"""A picture of a labelled scan, from above and at a slant."""
+
+import io
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST
+
+_MOST_POINTS = 1_000_000
+_MOST_PIXELS = 900
+_TURN, _TILT = np.radians(30), np.radians(55)
+
+
+def preview_picture(
+    points: np.ndarray, labels: np.ndarray, class_names: list[str], up_axis: str, title: str
+) -> bytes:
+    """A PNG of the points in their classes' colours. Those with label -1 are left out."""
+    rows = np.flatnonzero(labels >= 0)
+    shares = np.bincount(labels[rows], minlength=len(class_names)) / len(rows)
+    if len(rows) > _MOST_POINTS:
+        rows = np.sort(np.random.default_rng(0).choice(rows, _MOST_POINTS))
+    shown = points[rows][:, AXES_WITH_UP_LAST[up_axis]]
+    # Without the far strays, which would shrink the scene to a dot.
+    low, high = np.quantile(shown, [0.01, 0.99], axis=0)
+    shown -= (low + high) / 2
+    near = (abs(shown) <= (high - low).max()).all(axis=1)
+    x, y, z = shown[near].T
+
+    palette = _palette(len(class_names))
+    shade = np.interp(z, np.quantile(z, [0.01, 0.99]), [0.7, 1.0])
+    colors = palette[labels[rows[near]]] * shade[:, None]
+    across, away = _rotated(x, y, _TURN)
+    upward, nearness = _rotated(away, z, -_TILT)
+
+    figure = Figure(figsize=(12, 5.2), layout="constrained")
+    views = (_paint(x, y, z, colors), _paint(across, upward, nearness, colors))
+    for axes, view in zip(figure.subplots(1, 2, width_ratios=[1, 1.3]), views, strict=True):
+        axes.imshow(view, origin="lower", interpolation="nearest")
+        axes.set_axis_off()
+    found = np.flatnonzero(shares)
+    legend = figure.legend(
+        [Patch(color=palette[label]) for label in found],
+        [f"{class_names[label]} ({shares[label]:.1%})" for label in found],
+        loc="outside right center",
+        ncols=1 + len(found) // 22,
+        frameon=False,
+    )
+    heading = figure.suptitle(title)
+    for text in (heading, *legend.get_texts()):
+        text.set_parse_math(False)
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=120)
+    return stream.getvalue()
+
+
+def _palette(count: int) -> np.ndarray:
+    if count <= 20:
+        return colormaps["tab10" if count <= 10 else "tab20"](np.arange(count))[:, :3]
+    return colormaps["turbo"](np.linspace(0, 1, count))[:, :3]
+
+
+def _rotated(a: np.ndarray, b: np.ndarray, angle: float) -> tuple[np.ndarray, np.ndarray]:
+    return a * np.cos(angle) - b * np.sin(angle), a * np.sin(angle) + b * np.cos(angle)
+
+
+def _paint(x: np.ndarray, y: np.ndarray, nearness: np.ndarray, colors: np.ndarray) -> np.ndarray:
+    """An image whose pixels show their nearest point, and are large enough to leave few gaps."""
+    longest = max(np.ptp(x), np.ptp(y)) or 1.0
+    pixel = max(np.sqrt(2.5 * np.ptp(x) * np.ptp(y) / len(x)), longest / _MOST_PIXELS)
+    column, row = ((x - x.min()) / pixel).astype(int), ((y - y.min()) / pixel).astype(int)
+    image = np.ones((row.max() + 1, column.max() + 1, 3))
+    order = np.argsort(nearness)
+    image[row[order], column[order]] = colors[order]
+    return image

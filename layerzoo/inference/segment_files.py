@@ -1,0 +1,115 @@
+"""`layerzoo predict` with a segmenter: each file again, labelled, and a picture of it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from layerzoo import io
+from layerzoo.data.files import note
+from layerzoo.errors import UserError
+from layerzoo.inference.batch import Input, for_each, identity, prepare_output, printable
+from layerzoo.inference.predictor import Predictor, Segmented, compact_codes
+from layerzoo.inference.preview import preview_picture
+from layerzoo.io.atomic import atomic_write
+
+_CONFIDENCE = "confidence"
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    field: str | None
+    confidence: bool
+    keep_codes: tuple[int, ...]
+
+
+def segment_files(
+    predictor: Predictor, inputs: list[Input], out: Path, options: LabelOptions, skip_existing: bool
+) -> int:
+    """Returns how many files failed."""
+    field = predictor.label_field if options.field is None else options.field
+    if not field or field.lower() in ("x", "y", "z", *[_CONFIDENCE] * options.confidence):
+        raise UserError(
+            f"The labels can't go into a field called {field!r}. Choose another --field."
+        )
+    targets = {item: out / _result_name(item.name) for item in inputs}
+    for item, target in targets.items():
+        # Also where the name differs: scan.pcd must not replace the scan.ply beside it.
+        if (folder := identity(target.parent)) and folder == identity(item.path.parent):
+            raise UserError(
+                f"{out} holds the input {item.path}, and results could overwrite it or its "
+                "neighbours. Choose another --out."
+            )
+    prepare_output(out, targets.values(), inputs)
+    owners = {target: item for item, target in reversed(targets.items())}
+
+    def segment(item: Input) -> str:
+        target = targets[item]
+        if owners[target] != item:
+            raise UserError(
+                f"its result would replace that of {owners[target].path}, as both are called "
+                f"{target}; give it another --out"
+            )
+        if skip_existing and target.is_file():
+            return "already done"
+        cloud = io.read(item.path)
+        _segment_cloud(predictor, cloud, target, field, options)
+        return f"{len(cloud):,} points labelled in {target}"
+
+    return for_each(inputs, segment)
+
+
+def _result_name(name: Path) -> Path:
+    return name if io.can_write(name) else name.parent / f"{name.stem}.ply"
+
+
+def _segment_cloud(
+    predictor: Predictor, cloud: io.PointCloud, target: Path, field: str, options: LabelOptions
+) -> None:
+    assert predictor.label_field and predictor.class_codes
+    before = cloud.field_name(predictor.label_field) or cloud.field_name(field)
+    kept = np.zeros(len(cloud), dtype=bool)
+    keep_codes = [] if before is None else list(options.keep_codes)
+    if options.keep_codes and before is None:
+        note(f"{target.name} has no {predictor.label_field} yet, so --keep-classes keeps nothing")
+    elif keep_codes:
+        kept = np.isin(cloud.fields[before], keep_codes)
+        keep_codes = np.unique(cloud.fields[before][kept]).astype(np.int64).tolist()
+    possible = compact_codes([*predictor.class_codes, *keep_codes])
+    try:
+        io.check_field(target, cloud, field, possible)
+        if options.confidence:
+            io.check_field(target, cloud, _CONFIDENCE, np.float32([0.5]))
+    except io.FileFormatError as error:
+        raise UserError(f"can't write {error}. --field puts the labels elsewhere") from error
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(escape(printable(target.name)), total=None)
+        result = predictor(
+            cloud, progress=lambda done, n: bar.update(task, completed=done, total=n)
+        )
+    assert isinstance(result, Segmented)
+
+    codes = result.codes.astype(np.result_type(result.codes, possible))
+    if keep_codes:
+        codes[kept] = cloud.fields[before][kept]
+    if (existing := cloud.field_name(field)) and (unplaced := result.labels < 0).any():
+        codes = np.where(unplaced, cloud.fields[existing], codes)
+    labelled = cloud.with_field(field, codes)
+    if options.confidence:
+        labelled = labelled.with_field(_CONFIDENCE, np.where(kept, 0, result.confidence))
+
+    names = [*predictor.class_names, "kept"]
+    shown = np.where(kept & (result.labels >= 0), len(names) - 1, result.labels)
+    picture = preview_picture(cloud.points, shown, names, predictor.up_axis, printable(target.name))
+    # The cloud comes last, because --skip-existing takes it to mean that all is there.
+    try:
+        with atomic_write(target.with_name(f"{target.name}.png")) as stream:
+            stream.write(picture)
+        io.write(target, labelled)
+    except OSError as error:
+        raise UserError(f"can't write {target}: {error.strerror}") from error

@@ -1,0 +1,222 @@
+import csv
+import os
+import shutil
+
+import laspy
+import numpy as np
+import pytest
+import torch
+from matplotlib.image import imread
+from support.cli import refusal, run_cli, train
+from support.scenes import GROUND, HOUSE, NOISE, TREE, village
+
+from layerzoo import Predictor, io
+from layerzoo.errors import UserError
+from layerzoo.inference import predictor as predictor_module
+
+
+def predict(*arguments):
+    outcome = run_cli("predict", *arguments, "--device", "cpu")
+    assert outcome.status == 0, outcome.err
+    return outcome
+
+
+def edited(run, path, **changes):
+    """A copy of a run's checkpoint with other preprocessing."""
+    contents = torch.load(run / "checkpoints" / "last.ckpt", weights_only=True)
+    contents["layerzoo"]["preprocessing"].update(changes)
+    torch.save(contents, path)
+    return path
+
+
+@pytest.fixture
+def cloud():
+    return village(20, side=16)
+
+
+@pytest.fixture
+def scan(tmp_path, cloud):
+    """A LAZ of an old point format, with its own scale and a coordinate system."""
+    header = laspy.LasHeader(point_format=1, version="1.2")
+    header.scales, header.offsets = [0.01, 0.005, 0.002], cloud.points[0].round()
+    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr('PROJCS["Lambert-93"]'))
+    las = laspy.LasData(header)
+    las.x, las.y, las.z = cloud.points.T
+    las.intensity, las.gps_time = cloud.fields["intensity"], 3e8 + np.arange(len(cloud)) / 7
+    las.classification = np.where(cloud.fields["classification"] == NOISE, NOISE, 1)
+    las.withheld = np.arange(len(cloud)) % 2
+    (tmp_path / "in").mkdir()
+    las.write(tmp_path / "in" / "scan.laz")
+    return tmp_path / "in" / "scan.laz"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_a_las_file_changes_in_nothing_but_its_labels(segmenter, scan, cloud, out):
+    predict(segmenter, scan, "--out", out)
+    before, after = laspy.read(scan), laspy.read(out / "scan.laz")
+    assert after.header.version == before.header.version
+    assert after.header.point_format == before.header.point_format
+    assert list(after.header.scales) == [0.01, 0.005, 0.002]
+    assert after.header.vlrs[0].string == 'PROJCS["Lambert-93"]'
+    for name in set(before.point_format.dimension_names) - {"classification"}:
+        assert np.array_equal(after[name], before[name]), name
+    assert set(after.classification) <= {GROUND, TREE, HOUSE}
+    assert (np.array(after.classification) == cloud.fields["classification"]).mean() > 0.85
+    assert len(np.unique(imread(out / "scan.laz.png").reshape(-1, 4)[::7], axis=0)) > 10
+
+
+def test_field_confidence_and_kept_classes(segmenter, scan, out):
+    options = "--field", "guess", "--confidence", "--keep-classes", "7,18"
+    predict(segmenter, scan, "--out", out, *options)
+    before, after = io.read(scan).fields, io.read(out / "scan.laz").fields
+    plain, noise = Predictor(segmenter, device="cpu")(scan), before["classification"] == NOISE
+    assert np.array_equal(after["classification"], before["classification"])
+    assert np.array_equal(after["guess"], np.where(noise, NOISE, plain.codes))
+    assert np.array_equal(after["confidence"], np.where(noise, 0, plain.confidence))
+    assert plain.confidence.min() >= 1 / 3 and plain.confidence.max() <= 1
+
+
+def test_labels_follow_the_order_of_the_file(segmenter, cloud, device):
+    predictor = Predictor(segmenter, device=device)
+    order = np.random.default_rng(0).permutation(len(cloud))
+    shuffled = io.PointCloud(cloud.points[order], {k: v[order] for k, v in cloud.fields.items()})
+    assert (predictor(shuffled).codes == cloud.fields["classification"][order]).mean() > 0.85
+
+
+def test_unlabelled_files_unwritable_formats_and_points_without_a_position(
+    segmenter, cloud, tmp_path, out
+):
+    folder = tmp_path / "in"
+    cloud.points[3] = np.nan
+    io.write(folder / "deep" / "old.CSV", cloud.with_field("classification", [9] * len(cloud)))
+    columns = np.column_stack([cloud.points, cloud.fields["intensity"], cloud.fields["user_data"]])
+    header = (
+        "VERSION .7\nFIELDS x y z intensity user_data\nSIZE 8 8 8 4 4\nTYPE F F F F F\n"
+        f"COUNT 1 1 1 1 1\nWIDTH {len(cloud)}\nHEIGHT 1\nPOINTS {len(cloud)}\nDATA ascii"
+    )
+    np.savetxt(folder / "new.pcd", columns, "%.2f", header=header, comments="")
+    predict(segmenter, folder, "--out", out)
+    old, new = io.read(out / "deep" / "old.CSV"), io.read(out / "new.ply")
+    np.testing.assert_allclose(new.points, cloud.points, rtol=0, atol=1e-6)
+    assert (old.fields["classification"][3], new.fields["classification"][3]) == (9, 0)
+    assert set(np.delete(new.fields["classification"], 3)) <= {GROUND, TREE, HOUSE}
+
+
+def test_a_code_that_the_format_cannot_hold_is_refused_before_inference(
+    segmenter, scan, tmp_path, out, monkeypatch
+):
+    classes = {"ground": [64], "tree": [5], "house": [6]}
+    checkpoint = edited(segmenter, tmp_path / "codes.ckpt", classes=classes)
+    with monkeypatch.context() as patch:
+        patch.setattr(predictor_module, "prepare_scene", None)
+        message = refusal("predict", checkpoint, scan, "--out", out)
+    assert "64" in message and "--field" in message and not list(out.iterdir())
+    predict(checkpoint, scan, "--out", out, "--field", "label")
+    assert 64 in io.read(out / "scan.laz").fields["label"]
+
+
+@pytest.mark.parametrize("route", ["same folder", "linked folder", "symbolic link", "hard link"])
+def test_an_input_is_never_overwritten(segmenter, scan, out, route):
+    original, given = scan.read_bytes(), scan
+    if route == "same folder":
+        out = scan.parent / ".." / "in"
+    elif route == "linked folder":
+        out.symlink_to(scan.parent)
+    else:
+        out.mkdir()
+        scan.rename(out / scan.name)
+        (os.symlink if route == "symbolic link" else os.link)(out / scan.name, scan)
+    assert "another --out" in refusal("predict", segmenter, given, "--out", out)
+    assert scan.read_bytes() == original
+
+
+def test_bad_files_set_the_status_and_stop_no_other(segmenter, scan, cloud, tmp_path, out):
+    cut, bare, twin = scan.with_name("cut.laz"), scan.with_name("bare.ply"), tmp_path / "scan.laz"
+    cut.write_bytes(scan.read_bytes()[:-999])
+    io.write(bare, io.PointCloud(cloud.points))
+    shutil.copy(scan, twin)
+    outcome = run_cli("predict", segmenter, cut, bare, "missing.las", scan, twin, "--out", out)
+    assert outcome.status == 2
+    for words in ("cut.laz", "no field 'intensity'", "missing.las", "would replace", "4 of 5"):
+        assert words in outcome.err
+    assert sorted(os.listdir(out)) == ["scan.laz", "scan.laz.png"]
+
+
+def test_skip_existing_resumes_a_batch(segmenter, scan):
+    out = scan.parent / "labelled"
+    shutil.copy(scan, scan.with_name("next.laz"))
+    out.mkdir()
+    (out / "scan.laz").write_bytes(b"done")
+    predict(segmenter, scan.parent, "--out", out, "--skip-existing")
+    assert (out / "scan.laz").read_bytes() == b"done"
+    assert sorted(os.listdir(out)) == ["next.laz", "next.laz.png", "scan.laz"]
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        (["--field", "Z"], "can't go into"),
+        (["--field", "confidence", "--confidence"], "can't go into"),
+        (["--keep-classes", "noise"], "whole numbers"),
+        (["--device", "abacus"], "Can't use the device"),
+    ],
+)
+def test_wrong_options(segmenter, scan, out, options, message):
+    assert message in refusal("predict", segmenter, scan, "--out", out, *options)
+
+
+def test_predictor_refuses_what_it_cannot_prepare(segmenter, tmp_path):
+    with pytest.raises(TypeError, match="path or a PointCloud, got ndarray"):
+        Predictor(segmenter)(np.zeros((5, 3)))
+    contents = torch.load(segmenter / "checkpoints" / "last.ckpt", weights_only=True)
+    contents["layerzoo"]["preprocessing"] = {"num_points": 8, "up_axis": "z"}
+    torch.save(contents, tmp_path / "own.ckpt")
+    with pytest.raises(UserError, match="load_model"):
+        Predictor(tmp_path / "own.ckpt")
+
+
+@pytest.fixture(scope="module")
+def objects(tmp_path_factory):
+    """Rods and plates, the first under a name that a spreadsheet would run."""
+    root, rng = tmp_path_factory.mktemp("objects"), np.random.default_rng(0)
+    for name, extent in (("=rod()", [0.02, 0.02, 1]), ("plate", [1, 1, 0.02])):
+        for split, count in (("train", 16), ("test", 2)):
+            for number in range(count):
+                points = rng.uniform(-1, 1, (50, 3)) * extent * 300 + 5000
+                io.write(root / name / split / f"{number}.npz", io.PointCloud(points))
+    return root
+
+
+@pytest.fixture(scope="module")
+def classifier(objects, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classifier")
+    places = f"data.root={objects}", f"data.cache_dir={folder / 'cache'}"
+    small = "data.num_points=32", "model.widths=[8]", "trainer.max_epochs=8", "optimizer.lr=0.01"
+    train(folder / "run", "data=folder", *places, *small)
+    return folder / "run"
+
+
+def test_a_classifier_prints_and_saves_a_table(classifier, objects, out):
+    rod, plate = objects / "=rod()" / "test" / "0.npz", objects / "plate" / "test" / "0.npz"
+    assert "=rod() (" in predict(classifier, rod, "--out", out).out
+    resumed = predict(classifier, rod, plate, "--out", out, "--skip-existing")
+    assert "already done" in resumed.out
+    with open(out / "predictions.csv", newline="") as table:
+        rows = list(csv.DictReader(table))
+    assert [(row["file"], row["class"]) for row in rows] == [
+        (str(rod), "'=rod()"),
+        (str(plate), "plate"),
+    ]
+    result = Predictor(classifier, device="cpu")(plate)
+    assert float(rows[1]["confidence"]) == pytest.approx(result.confidence, abs=1e-4)
+    assert sum(result.probabilities.values()) == pytest.approx(1)
+
+
+def test_a_classifier_spares_an_input_named_like_its_table(classifier, cloud, out):
+    io.write(out / "predictions.csv", cloud)
+    assert "overwrite" in refusal("predict", classifier, out / "predictions.csv", "--out", out)
+    assert "classifier" in refusal("predict", classifier, "a.ply", "--out", out, "--field", "f")
