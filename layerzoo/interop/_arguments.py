@@ -19,13 +19,15 @@ class Signature:
         self._positional = [
             p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
         ]
-        self._all_positional = len(self._positional) == len(parameters)
+        # A call with this many arguments, all positional, needs no binding.
+        self._complete = len(parameters) if len(self._positional) == len(parameters) else None
 
     def flatten(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[list[Any], tuple[str, ...]]:
-        complete = self._all_positional and not kwargs and len(args) == len(self._positional)
-        if self._signature and not complete:
+        if len(args) == self._complete and not kwargs:
+            return list(args), ()
+        if self._signature:
             try:
                 bound = self._signature.bind(*args, **kwargs)
             except TypeError as error:
@@ -53,8 +55,8 @@ class Signature:
                 f"{self.function_name}: got {len(gradients)} gradients for {len(values)} inputs; "
                 "return one per input, in order"
             )
-        for position, (gradient, value) in enumerate(zip(gradients, values, strict=False)):
-            if gradient is not None and (fault := _find_fault(gradient, value)):
+        for position, gradient in enumerate(gradients):
+            if gradient is not None and (fault := _find_fault(gradient, values[position])):
                 kind, problem = fault
                 name = self.name(position, values, keywords)
                 raise kind(f"{self.function_name}: the gradient of {name} {problem}")

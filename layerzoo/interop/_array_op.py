@@ -6,6 +6,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
 from layerzoo.interop._arguments import Signature, call, holds_tensor
 from layerzoo.interop._bridge import Bridge, NumpyBridge
@@ -39,7 +40,8 @@ class ArrayOp:
         self._signature = Signature(function)
         self._name = self._signature.function_name
         # A class per op, so that grad_fn, profiles and anomaly reports carry the function's name.
-        self._node: Any = type(self._name, (_ArrayFunction,), {})
+        node: Any = type(self._name, (_ArrayFunction,), {})
+        self._apply = node.apply
 
     def gradient(self, function: Gradient) -> Gradient:
         """Registers `function(grad, output, *inputs)`, which returns the inputs' gradients.
@@ -52,18 +54,11 @@ class ArrayOp:
         self._gradient = function
         return function
 
-    # The lazy form of torch.compiler.disable, which would import Dynamo along with this module.
-    @torch._disable_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        values, keywords = self._signature.flatten(args, kwargs)
-        device = self._find_device(values, keywords)
-        widened = device.type == "cpu" and self._computes_in_bfloat16(values)
-        # Casts and copies stay outside the node, where autograd differentiates them to any order.
-        inputs = [self._prepare(v) if isinstance(v, Tensor) else v for v in values]
-        result = self._node.apply(self, _bridge(device), keywords, *inputs)
-        if not widened:
-            return result
-        return tuple(map(_narrow, result)) if isinstance(result, tuple) else _narrow(result)
+        # Dynamo must not trace array code. Hiding it takes time, so that is done only if it's on.
+        if torch.compiler.is_compiling() or get_eval_frame_callback() is not None:
+            return _run_hidden_from_dynamo(self, args, kwargs)
+        return self._run(args, kwargs)
 
     def __reduce__(self) -> str:
         # By name, like a function: a model that holds an op can then be pickled and deep-copied.
@@ -72,8 +67,10 @@ class ArrayOp:
     def __repr__(self) -> str:
         return f"<array_op {self._name}>"
 
-    def _find_device(self, values: list[Any], keywords: tuple[str, ...]) -> torch.device:
-        device = None
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values, keywords = self._signature.flatten(args, kwargs)
+        device, has_bfloat16, has_wider = None, False, False
+        # Casts and copies stay outside the node, where autograd differentiates them to any order.
         for position, value in enumerate(values):
             if not isinstance(value, Tensor):
                 if holds_tensor(value):
@@ -81,40 +78,36 @@ class ArrayOp:
                         f"{self._name}: {self._signature.name(position, values, keywords)} holds "
                         "tensors, which autograd can't see there; pass each as its own argument"
                     )
-            elif device is None:
+                continue
+            if device is None:
                 device = value.device
             elif value.device != device:
                 raise ValueError(
                     f"{self._name}: {self._signature.name(position, values, keywords)} must be on "
                     f"{device} like the inputs before it, got {value.device}"
                 )
+            dtype = value.dtype
+            if dtype.is_floating_point:
+                if self._dtype:
+                    value, dtype = value.to(self._dtype), self._dtype
+                if dtype is torch.bfloat16 and value.is_cpu:  # NumPy has no such type.
+                    value, has_bfloat16 = value.float(), True
+                else:
+                    has_wider = True
+            if value.is_neg() or (dtype.is_complex and value.is_conj()):
+                value = value.resolve_conj().resolve_neg()
+            values[position] = value.contiguous() if self._contiguous else value
         if device is None:
             raise TypeError(
                 f"{self._name} takes tensors and got none; "
                 f"to call it on arrays, use {self._name}.__wrapped__"
             )
-        return device
-
-    def _computes_in_bfloat16(self, values: list[Any]) -> bool:
-        floats = {
-            self._dtype or value.dtype
-            for value in values
-            if isinstance(value, Tensor) and value.is_floating_point()
-        }
-        return floats == {torch.bfloat16}
-
-    def _prepare(self, tensor: Tensor) -> Tensor:
-        if self._dtype and tensor.dtype != self._dtype and tensor.is_floating_point():
-            tensor = tensor.to(self._dtype)
-        if tensor.dtype == torch.bfloat16 and tensor.is_cpu:
-            tensor = tensor.float()  # NumPy has no bfloat16.
-        if tensor.is_conj() or tensor.is_neg():
-            tensor = tensor.resolve_conj().resolve_neg()
-        return tensor.contiguous() if self._contiguous else tensor
+        result = self._apply((self, _bridge(device), keywords), *values)
+        return _as_bfloat16(result) if has_bfloat16 and not has_wider else result
 
     def _backward(
         self, grad: Any, output: Any, values: list[Any], keywords: tuple[str, ...]
-    ) -> list[Tensor | None]:
+    ) -> tuple[Tensor | None, ...]:
         if self._gradient is None:
             raise RuntimeError(
                 f"{self._name} has no gradient function. Add one: @{self._name}.gradient above "
@@ -124,6 +117,8 @@ class ArrayOp:
         if returned is None:
             raise TypeError(f"{self._name}: the gradient function must return the gradients")
         gradients = self._signature.check_gradients(returned, values, keywords)
+        if len(gradients) == len(values):
+            return gradients
         for position in range(len(gradients), len(values)):
             if isinstance(values[position], Tensor) and values[position].requires_grad:
                 raise ValueError(
@@ -131,34 +126,46 @@ class ArrayOp:
                     f"{self._signature.name(position, values, keywords)}, which requires grad; "
                     "return a tuple with one gradient or None per input"
                 )
-        return [*gradients, *[None] * (len(values) - len(gradients))]
+        return gradients + (None,) * (len(values) - len(gradients))
+
+
+# The lazy form of torch.compiler.disable, which would import Dynamo along with this module.
+_run_hidden_from_dynamo = torch._disable_dynamo(ArrayOp._run)
 
 
 class _ArrayFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, op: ArrayOp, bridge: Bridge, keywords: tuple[str, ...], *values: Any
-    ) -> Tensor | tuple[Tensor, ...]:
+    def forward(ctx: Any, setup: tuple[ArrayOp, Bridge, tuple[str, ...]], *values: Any) -> Any:
+        op, bridge, keywords = setup
         result = bridge.run(op._function, values, keywords, op._name)
-        if any(ctx.needs_input_grad):
-            ctx.op, ctx.keywords, ctx.several = op, keywords, isinstance(result, tuple)
-            ctx.constants = [None if isinstance(v, Tensor) else v for v in values]
-            tensors = [v if isinstance(v, Tensor) else None for v in values]
-            ctx.save_for_backward(*tensors, *(result if ctx.several else (result,)))
-            ctx.set_materialize_grads(False)
+        if True in ctx.needs_input_grad:
+            tensors, constants = list(values), {}
+            for position, value in enumerate(values):
+                if not isinstance(value, Tensor):
+                    tensors[position], constants[position] = None, value
+            several = isinstance(result, tuple)
+            ctx.call = op, keywords, constants, several
+            if several:
+                ctx.save_for_backward(*tensors, *result)
+                ctx.set_materialize_grads(False)  # Integer outputs need no zeros.
+            else:
+                ctx.save_for_backward(*tensors, result)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(ctx.constants)
-        values = [c if t is None else t for t, c in zip(saved, ctx.constants, strict=False)]
-        outputs = saved[count:]
+        op, keywords, constants, several = ctx.call
+        saved = ctx.saved_tensors
+        values, outputs = list(saved[: -len(grads)]), saved[-len(grads) :]
+        for position, constant in constants.items():
+            values[position] = constant
+        if not several:
+            return None, *op._backward(grads[0], outputs[0], values, keywords)
         grads = tuple(
             torch.zeros_like(output) if grad is None and output.requires_grad else grad
             for grad, output in zip(grads, outputs, strict=True)
         )
-        grad, output = (grads, outputs) if ctx.several else (grads[0], outputs[0])
-        return None, None, None, *ctx.op._backward(grad, output, values, ctx.keywords)
+        return None, *op._backward(grads, outputs, values, keywords)
 
 
 @functools.cache
@@ -170,8 +177,10 @@ def _bridge(device: torch.device) -> Bridge:
     raise ValueError(f"array ops run on CPU and CUDA, got {device}; move the inputs with .cpu()")
 
 
-def _narrow(tensor: Tensor) -> Tensor:
-    return tensor.bfloat16() if tensor.dtype == torch.float32 else tensor
+def _as_bfloat16(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(map(_as_bfloat16, result))
+    return result.bfloat16() if result.dtype == torch.float32 else result
 
 
 @overload

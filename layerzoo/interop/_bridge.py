@@ -12,7 +12,7 @@ from layerzoo.interop._arguments import call
 
 
 class Bridge(ABC):
-    """Converts between one device's tensors and its array library."""
+    """Converts between one device's tensors and its array library, with grad mode off."""
 
     array_types: tuple[type, ...]
     array_name: str
@@ -44,8 +44,9 @@ class Bridge(ABC):
                 "like=x) make the right kind on either device"
             )
         # Torch can't express a negative stride, and DLPack aborts the process on one.
-        if any(stride < 0 or stride % array.itemsize for stride in array.strides):
-            array = array.copy()
+        for stride in array.strides:
+            if stride < 0 or stride % array.itemsize:
+                return self.to_tensor(array.copy(), inputs)
         return self.to_tensor(array, inputs)
 
 
@@ -54,8 +55,8 @@ class NumpyBridge(Bridge):
     array_name = "NumPy array"
 
     def to_array(self, tensor: Tensor) -> numpy.ndarray:
-        array = tensor.detach().numpy()
-        array.setflags(write=False)
+        array = tensor.numpy()
+        array.setflags(False)  # read-only
         return array
 
     def to_tensor(self, array: Any, inputs: Sequence[Any]) -> Tensor:

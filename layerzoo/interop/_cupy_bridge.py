@@ -51,7 +51,7 @@ class CupyBridge(Bridge):
 
     def to_array(self, tensor: Tensor) -> Any:
         # A bare capsule skips the protocol's stream handshake, which one stream doesn't need.
-        return self._cupy.from_dlpack(to_dlpack(tensor.detach()))
+        return self._cupy.from_dlpack(to_dlpack(tensor))
 
     def to_tensor(self, array: Any, inputs: Sequence[Any]) -> Tensor:
         pointer = array.data
