@@ -60,23 +60,24 @@ def _scan(root: Path) -> dict[str, FilesByClass]:
         if clouds:
             splits[split].setdefault(name, []).extend(clouds)
 
-    by_split = any(map(_split_of, entries(root)))
+    by_split = any(map(split_of, entries(root)))
     for outer in entries(root):
-        if not outer.is_dir() or (by_split and not _split_of(outer)):
+        if not outer.is_dir() or (by_split and not split_of(outer)):
             strays.append(outer)
             continue
         for inner in entries(outer):
             if by_split and inner.is_dir():
-                add(_split_of(outer), inner.name, [inner])
+                add(split_of(outer), inner.name, [inner])
             elif by_split:
                 strays.append(inner)
             else:
-                add(_split_of(inner), outer.name, [inner])
+                add(split_of(inner), outer.name, [inner])
     note_ignored(strays, root)
     return dict(splits)
 
 
-def _split_of(path: Path) -> str:
+def split_of(path: Path) -> str:
+    """Returns train, val or test for a folder so named, and an empty string for anything else."""
     return _SPLITS.get(path.name.lower(), _UNSPLIT) if path.is_dir() else _UNSPLIT
 
 
