@@ -63,9 +63,10 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def as_count(name: str, value: int, lowest: int = 0) -> int:
     """Takes Python's, NumPy's and torch.compile's integers."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    is_plain = isinstance(value, (int, torch.SymInt))
+    if isinstance(value, bool) or not (is_plain or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    count = value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    count = value if is_plain else operator.index(value)
     if count < lowest:
         raise ValueError(f"{name} must be at least {lowest}, got {count}")
     return count
@@ -74,7 +75,7 @@ def as_count(name: str, value: int, lowest: int = 0) -> int:
 def as_number(
     name: str, value: float, lowest: float = -math.inf, highest: float = math.inf
 ) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not lowest <= value <= highest:
         raise ValueError(f"{name} must be between {lowest} and {highest}, got {value}")

@@ -1,0 +1,55 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ops as check
+
+from layerzoo.nn import NeighborConv, NeighborFill
+
+
+def sample(device):
+    layer = NeighborConv(5, 8, 4).to(device).double()
+    torch.nn.init.normal_(layer.slopes)
+    points, features = (torch.randn(2, 6, c, device=device).double() for c in (3, 5))
+    index = torch.randint(-1, 6, (2, 6, 4), device=device)
+    return layer, points.requires_grad_(), features.requires_grad_(), index
+
+
+def plain(layer, points, features, index):
+    clouds, filled = torch.arange(2, device=index.device)[:, None, None], (index >= 0)[..., None]
+    maps = F.relu(layer.maps_norm(layer.maps(features).mT)).mT
+    neighbors = (maps[clouds, index] * filled).unflatten(3, (3, -1))
+    offsets = (points[clouds, index] - points[:, :, None]) * filled
+    offsets = offsets / (offsets.square().mean((2, 3), keepdim=True) + 1e-12).sqrt()
+    smoothed = torch.einsum("bnkac,ack->bnac", neighbors, layer.taps[..., 0])
+    sloped = torch.einsum("bnkac,ack,bnka->bnac", neighbors, layer.slopes[..., 0], offsets)
+    mixed = layer.mix(torch.cat([(smoothed + sloped).flatten(2) / layer.k, features], dim=2))
+    return F.relu(layer.norm(mixed.mT).mT)
+
+
+def test_equals_its_definition(device):
+    layer, *inputs = sample(device)
+    torch.testing.assert_close(
+        check.values_and_gradients(layer, *inputs),
+        check.values_and_gradients(lambda *inputs: plain(layer, *inputs), *inputs),
+    )
+
+
+def test_coincident_points_under_autocast(device):
+    layer, points, features, index = sample(device)
+    points = torch.zeros_like(points, dtype=torch.float32).requires_grad_()
+    with torch.autocast(device.type, torch.bfloat16):
+        results = check.values_and_gradients(layer.float(), points, features.float(), index)
+    assert results[0].dtype == torch.bfloat16
+    assert all(result.isfinite().all() for result in results)
+
+
+def test_a_table_of_another_width_is_refused():
+    layer, points, features, index = sample("cpu")
+    with pytest.raises(ValueError, match=r"index must have shape \(2, 6, 4\), got \(2, 6, 3\)"):
+        layer(points, features, index[:, :, :3])
+
+
+def test_fill_module():
+    x = torch.tensor([[[10.0, 20, 30]]])
+    filled = NeighborFill()(x, 2 * x, 3 * x, torch.tensor([[[3, 0]]]))
+    assert [result.flatten().tolist() for result in filled] == [[30, 0], [60, 0], [90, 0]]
