@@ -1,5 +1,6 @@
 """Modules over the ops."""
 
+from layerzoo.nn.chamfer_loss import ChamferLoss
 from layerzoo.nn.cross_entropy import CrossEntropyLoss
 from layerzoo.nn.cupy_pool import CupyPool
 from layerzoo.nn.edge_conv import EdgeConv
@@ -9,8 +10,10 @@ from layerzoo.nn.neighbor_fill import NeighborFill
 from layerzoo.nn.neighbor_pool import NeighborPool
 from layerzoo.nn.quadratic_loss import QuadraticLoss
 from layerzoo.nn.set_abstraction import SetAbstraction
+from layerzoo.nn.sinkhorn_loss import SinkhornLoss
 
 __all__ = [
+    "ChamferLoss",
     "CrossEntropyLoss",
     "CupyPool",
     "EdgeConv",
@@ -20,4 +23,5 @@ __all__ = [
     "NeighborPool",
     "QuadraticLoss",
     "SetAbstraction",
+    "SinkhornLoss",
 ]

@@ -3,6 +3,7 @@
 from layerzoo.ops import _batch_norm  # noqa: F401 (exported programs need its ops)
 from layerzoo.ops._search import Neighbors
 from layerzoo.ops.ball_query import ball_query
+from layerzoo.ops.chamfer import chamfer_distance
 from layerzoo.ops.cross_entropy import cross_entropy
 from layerzoo.ops.farthest_point_sample import farthest_point_sample
 from layerzoo.ops.gather import gather_neighbors
@@ -11,10 +12,12 @@ from layerzoo.ops.knn import knn
 from layerzoo.ops.neighbor_fill import neighbor_fill
 from layerzoo.ops.quadratic_loss import quadratic_loss
 from layerzoo.ops.reduce import reduce_neighbors
+from layerzoo.ops.sinkhorn import sinkhorn_divergence
 
 __all__ = [
     "Neighbors",
     "ball_query",
+    "chamfer_distance",
     "cross_entropy",
     "farthest_point_sample",
     "gather_neighbors",
@@ -23,4 +26,5 @@ __all__ = [
     "neighbor_fill",
     "quadratic_loss",
     "reduce_neighbors",
+    "sinkhorn_divergence",
 ]

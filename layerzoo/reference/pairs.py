@@ -1,0 +1,29 @@
+"""A batch of pairs of clouds, some of which may be empty."""
+
+import torch
+from torch import Tensor
+
+from layerzoo.reference.common import check_range
+
+
+def lengths_of(points: Tensor, lengths: Tensor | None) -> Tensor:
+    if lengths is None:
+        return points.new_full(points.shape[:1], points.shape[1], dtype=torch.int64)
+    check_range("lengths", lengths, 0, points.shape[1], ValueError)
+    return lengths.long()
+
+
+def counted_pairs(clouds: int, x_lengths: Tensor | None, y_lengths: Tensor | None) -> Tensor | int:
+    """What a mean divides by: the pairs with no empty cloud, or 1 if there is none."""
+    counted = [lengths > 0 for lengths in (x_lengths, y_lengths) if lengths is not None]
+    return (counted[0] & counted[-1]).sum().clamp(min=1) if counted else max(clouds, 1)
+
+
+def reduce_pairs(
+    losses: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, reduction: str
+) -> Tensor:
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    return losses.sum() / counted_pairs(losses.shape[0], x_lengths, y_lengths)
