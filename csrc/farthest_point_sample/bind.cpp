@@ -4,18 +4,17 @@
 namespace layerzoo {
 namespace {
 
-Tensor run(Call& call, const Tensor& points, int64_t clouds, Spans rows, int64_t start,
-           const std::optional<Tensor>& starts, const Sizes& index_sizes, Spans samples) {
+Tensor run(Call& call, const Tensor& points, const Batch& batch, int64_t start,
+           const std::optional<Tensor>& starts, const Sizes& index_sizes, const Batch& samples) {
   require(points.scalar_type() == wide_type(points), "float32 or float64 points");
-  require(!starts || sizes_of(*starts) == Sizes{clouds}, "starts of shape (B,)");
-  require(samples.capacity >= 0 && rows.capacity >= 0, "sizes of 0 or more");
-  require(rows.capacity <= kLongestCloudToSample, "clouds of at most two billion points");
+  require(!starts || sizes_of(*starts) == Sizes{batch.clouds}, "starts of shape (B,)");
+  require(samples.capacity >= 0 && batch.capacity >= 0, "sizes of 0 or more");
+  require(batch.capacity <= kLongestCloudToSample, "clouds of at most two billion points");
   Tensor index = call.empty(index_sizes, ScalarType::Long);
   farthest_point_sample({.dtype = dtype_of(points),
                          .points = call.input(points),
-                         .clouds = clouds,
                          .dimensions = static_cast<int>(sizes_of(points).back()),
-                         .rows = rows,
+                         .batch = batch,
                          .start = start,
                          .starts = call.indices(starts),
                          .index = static_cast<int64_t*>(index.mutable_data_ptr()),
@@ -28,8 +27,16 @@ Tensor sample_padded(Tensor points, int64_t count, int64_t start, std::optional<
                      std::optional<Tensor> lengths) {
   Call call(points);
   const Batch batch = call.padded_batch(points, lengths);
-  return run(call, points, batch.clouds, {batch.rows, batch.capacity, {}, batch.lengths}, start,
-             starts, {batch.clouds, count}, {batch.clouds * count, count});
+  const int64_t clouds = batch.clouds;
+  return run(call, points, batch, start, starts, {clouds, count}, {clouds, count, clouds * count});
+}
+
+Tensor steps_of(const Tensor& offsets) {
+  using torch::stable::detail::from;
+  StableIValue stack[] = {from(offsets), from(int64_t{1}), from(int64_t{0}), from(std::nullopt),
+                          from(std::nullopt)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::diff", "", stack, TORCH_ABI_VERSION));
+  return torch::stable::detail::to<Tensor>(stack[0]);
 }
 
 Tensor sample_packed(Tensor points, Tensor offsets, Tensor sample_offsets, int64_t total,
@@ -39,10 +46,13 @@ Tensor sample_packed(Tensor points, Tensor offsets, Tensor sample_offsets, int64
       offsets.dim() == 1 && offsets.size(0) > 0 && sizes_of(sample_offsets) == sizes_of(offsets),
       "offsets and sample_offsets of shape (B + 1,)");
   Call call(points);
-  const int64_t rows = points.size(0);
-  return run(call, points, offsets.size(0) - 1,
-             {rows, std::min(rows, max_length), call.indices(offsets)}, start, starts, {total},
-             {total, total, call.indices(sample_offsets)});
+  const int64_t clouds = offsets.size(0) - 1, rows = points.size(0);
+  const Tensor lengths = steps_of(offsets), counts = steps_of(sample_offsets);
+  return run(
+      call, points,
+      {clouds, std::min(rows, max_length), rows, call.indices(offsets), call.indices(lengths)},
+      start, starts, {total},
+      {clouds, total, total, call.indices(sample_offsets), call.indices(counts)});
 }
 
 }  // namespace

@@ -226,8 +226,8 @@ void sample_cloud(const CloudToSample<Real>& cloud, int dimensions) {
 }  // namespace
 
 void farthest_point_sample(const Sampling& sampling, CpuRuntime& runtime) {
-  const int64_t grain = grain_for(64 * sampling.rows.capacity);
-  runtime.parallel_for(sampling.clouds, grain, [&](int64_t begin, int64_t end) {
+  const int64_t grain = grain_for(64 * sampling.batch.capacity);
+  runtime.parallel_for(sampling.batch.clouds, grain, [&](int64_t begin, int64_t end) {
     for (int64_t b = begin; b < end; ++b) {
       if (sampling.dtype == DType::kFloat64) {
         sample_cloud(sampling.cloud<double>(b), sampling.dimensions);

@@ -1,29 +1,51 @@
 #include "farthest_point_sample/in_registers.cuh"
 #include "farthest_point_sample/in_rounds.cuh"
+#include "spatial/tree.cuh"
 
 namespace layerzoo {
 namespace {
 
+// Points in the order of the search tree make tight chunks, which most samples miss. Null where
+// measuring every pair costs less than the sort, as timed on an H100 with LiDAR clouds.
+const int* spatial_order(const Sampling& sampling, CudaRuntime& runtime) {
+  const Batch& batch = sampling.batch;
+  const double pairs = static_cast<double>(batch.capacity) * sampling.samples.rows;
+  if (pairs < 1e6 * in_rounds::knob("FPS_PAIRS", 500) || sampling.dimensions == 0 ||
+      sampling.dimensions > kMaxSearchDimensions || batch.rows > kMaxSearchRows) {
+    return nullptr;
+  }
+  const Search search{.dtype = sampling.dtype,
+                      .dimensions = sampling.dimensions,
+                      .points = sampling.points,
+                      .batch = batch};
+  const int* order = nullptr;
+  dispatch_space(search, [&]<typename Real, int kAxes>() {
+    order = spatial::build_tree<Real, kAxes>(search, runtime).order;
+  });
+  return order;
+}
+
 template <typename Real>
 void sample_in_rounds(const Sampling& sampling, int shortest, CudaRuntime& runtime) {
+  const int* order = spatial_order(sampling, runtime);
   if (sampling.dimensions <= 3) {
-    in_rounds::run<Real, SpatialPoint<Real>>(sampling, shortest, runtime);
+    in_rounds::run<Real, SpatialPoint<Real>>(sampling, shortest, order, runtime);
   } else {
-    in_rounds::run<Real, FeaturePoint<Real>>(sampling, shortest, runtime);
+    in_rounds::run<Real, FeaturePoint<Real>>(sampling, shortest, order, runtime);
   }
 }
 
 }  // namespace
 
 void farthest_point_sample(const Sampling& sampling, CudaRuntime& runtime) {
-  if (sampling.clouds == 0) return;
+  if (sampling.batch.clouds == 0) return;
   if (sampling.dtype == DType::kFloat64) return sample_in_rounds<double>(sampling, 0, runtime);
   if (sampling.dimensions > 3 || getenv("FPS_ROUNDS"))
     return sample_in_rounds<float>(sampling, 0, runtime);
 
   // Lengths are known on the device alone, so each kernel picks out its own clouds.
   in_registers::run(sampling, runtime);
-  if (sampling.rows.capacity > in_registers::kMaxLength) {
+  if (sampling.batch.capacity > in_registers::kMaxLength) {
     sample_in_rounds<float>(sampling, in_registers::kMaxLength + 1, runtime);
   }
 }

@@ -99,9 +99,9 @@ __global__ __launch_bounds__(kWarps* kWarp) void sample(Sampling sampling) {
 // Leaves out the clouds that are longer than kMaxLength.
 inline void run(const Sampling& sampling, CudaRuntime& runtime) {
   const auto with = [&]<int kWarps, int kPoints>() {
-    launch(sample<kWarps, kPoints>, {sampling.clouds, kWarps * kWarp}, runtime, sampling);
+    launch(sample<kWarps, kPoints>, {sampling.batch.clouds, kWarps * kWarp}, runtime, sampling);
   };
-  const int64_t length = sampling.rows.capacity;
+  const int64_t length = sampling.batch.capacity;
   if (length <= 256) return with.operator()<4, 2>();
   if (length <= 512) return with.operator()<4, 4>();
   if (length <= 1024) return with.operator()<4, 8>();

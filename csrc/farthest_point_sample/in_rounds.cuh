@@ -52,6 +52,7 @@ struct Workspace {
   int shortest;   // shorter clouds are another kernel's
 
   // By row of the batch. A cloud's coordinates are (D, length).
+  const int* order;  // rows, each cloud's in the order in which to chunk them; null: as given
   Real* coordinates;
   Key<Real>* keys;
   Accepted<Real>* accepted;
@@ -98,24 +99,24 @@ class Team {
 
   __device__ void sample_own_clouds() {
     for (int bin = threadIdx.x; bin < Bins::kCount; bin += kThreads) shared_.histogram[bin] = 0;
-    for (int64_t b = team_; b < sampling_.clouds; b += gridDim.x / space_.team_size) {
+    for (int64_t b = team_; b < sampling_.batch.clouds; b += gridDim.x / space_.team_size) {
       cloud_ = sampling_.cloud<Real>(b);
       if (cloud_.length < space_.shortest || cloud_.count == 0) continue;
-      const int64_t first_row = sampling_.rows.begin(b);
+      const int64_t first_row = sampling_.batch.start(b);
       coordinates_ = space_.coordinates + first_row * sampling_.dimensions;
       keys_ = space_.keys + first_row;
       accepted_ = space_.accepted + first_row;
       boxes_ = space_.boxes + first_row / kChunk + b;
-      write_in_order(run_rounds());
+      write_in_order(run_rounds(first_row));
     }
   }
 
  private:
   // Returns how many points were accepted: the samples, and less than a window more.
-  __device__ int run_rounds() {
+  __device__ int run_rounds(int64_t first_row) {
     const int start = has_valid_start(cloud_, sampling_.dimensions) ? cloud_.start : -1;
     int accepted = start >= 0;
-    load_cloud(start);
+    load_cloud(start, first_row);
 
     Bins bins{{kInfiniteBits<Real>, 0}};
     Key<Real> bottom = bins.top;
@@ -166,12 +167,12 @@ class Team {
     return row < cloud_.length ? keys_[row] : Key<Real>{kUnavailable, 0};
   }
 
-  __device__ void load_cloud(int start) {
+  __device__ void load_cloud(int start, int64_t cloud_row) {
     const int dimensions = sampling_.dimensions;
     for_own_chunks([&](int chunk, int first_row) {
       Box<Real> box{{INFINITY, INFINITY, INFINITY}, {-INFINITY, -INFINITY, -INFINITY}};
       for (int row = first_row; row < min(cloud_.length, (chunk + 1) * kChunk); row += kWarp) {
-        const int index = row;
+        const int index = space_.order ? space_.order[cloud_row + row] - cloud_row : row;
         const Real* source = cloud_.points + int64_t{index} * dimensions;
         const bool available = is_finite_point(source, dimensions) && index != start;
         keys_[row] = {available ? kInfiniteBits<Real> : kUnavailable, static_cast<uint32_t>(index)};
@@ -491,11 +492,12 @@ inline int knob(const char* name, int fallback) {  // TUNING
 
 // Samples the clouds of `shortest` points or more.
 template <typename Real, typename Point>
-void run(Sampling sampling, int shortest, CudaRuntime& runtime) {
-  const int64_t rows = sampling.rows.total, length = std::max<int64_t>(sampling.rows.capacity, 1);
+void run(Sampling sampling, int shortest, const int* order, CudaRuntime& runtime) {
+  const int64_t rows = sampling.batch.rows, length = std::max<int64_t>(sampling.batch.capacity, 1);
   const int64_t blocks = multiprocessors();
   // As many teams as there can be clouds of full length, so that none of those waits for another.
-  const int64_t teams = std::clamp<int64_t>(rows / length, 1, std::min(blocks, sampling.clouds));
+  const int64_t teams =
+      std::clamp<int64_t>(rows / length, 1, std::min(blocks, sampling.batch.clouds));
   const int team_size =
       std::min(blocks / teams, ceil_div(length, knob("FPS_PER_BLOCK", 4) * kChunk));
   // Judging costs the window's square.
@@ -507,10 +509,11 @@ void run(Sampling sampling, int shortest, CudaRuntime& runtime) {
       .team_size = team_size,
       .window = window,
       .shortest = shortest,
+      .order = order,
       .coordinates = runtime.scratch<Real>(rows * sampling.dimensions),
       .keys = runtime.scratch<Key<Real>>(rows),
       .accepted = runtime.scratch<Accepted<Real>>(rows),
-      .boxes = runtime.scratch<Box<Real>>(rows / kChunk + sampling.clouds + 1),
+      .boxes = runtime.scratch<Box<Real>>(rows / kChunk + sampling.batch.clouds + 1),
       .counters = runtime.scratch<TeamCounters<Real>>(teams),
       .window_coordinates = runtime.scratch<Real>(slots * sampling.dimensions),
       .window_keys = runtime.scratch<Key<Real>>(slots),

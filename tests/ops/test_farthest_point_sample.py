@@ -188,7 +188,7 @@ def test_bad_arguments_are_named(change, error, message):
 @pytest.mark.parametrize(("offsets", "max_length"), [([0, 5], 5), ([3, 2], 4), ([0, 4], 3)])
 def test_bad_offsets_are_refused(offsets, max_length):
     arguments = torch.zeros(4, 3), torch.tensor(offsets), torch.tensor([0, 2])
-    with pytest.raises(ValueError, match="offsets must rise"):
+    with pytest.raises(ValueError, match="lengths must be between"):
         farthest_point_sample_packed(*arguments, total=2, max_length=max_length)
 
 
