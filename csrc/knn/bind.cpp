@@ -63,10 +63,11 @@ Pair ball_query(Tensor query, Tensor points, double radius, int64_t k, bool by_i
 // The lengths of the clouds that (B + 1,) offsets delimit.
 Tensor differences(const Tensor& offsets) {
   require(offsets.dim() == 1 && offsets.size(0) > 0, "offsets of shape (B + 1,)");
-  Tensor whole = offsets;
-  const int64_t clouds = offsets.size(0) - 1;
-  return torch::stable::subtract(torch::stable::narrow(whole, 0, 1, clouds),
-                                 torch::stable::narrow(whole, 0, 0, clouds));
+  namespace detail = torch::stable::detail;
+  StableIValue stack[] = {detail::from(offsets), detail::from(int64_t{1}), detail::from(int64_t{0}),
+                          detail::from(std::nullopt), detail::from(std::nullopt)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::diff", "", stack, TORCH_ABI_VERSION));
+  return detail::to<Tensor>(stack[0]);
 }
 
 Pair search_packed(Tensor query, Tensor points, Tensor query_offsets, Tensor offsets, double radius,

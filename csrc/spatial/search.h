@@ -38,7 +38,7 @@ struct Search {
   void* squared_distance;  // (query_batch.rows, k)
 
   template <typename T>
-  T squared_radius() const {
+  LZ_INLINE T squared_radius() const {
     return static_cast<T>(radius) * static_cast<T>(radius);
   }
 
@@ -61,6 +61,9 @@ void dispatch_space(const Search& search, Body&& body) {
   }
   if (search.batch.rows > kMaxSearchRows || search.query_batch.rows > kMaxSearchRows) {
     throw std::invalid_argument("expected at most two billion points in one search");
+  }
+  if (search.batch.clouds == 0 && search.query_batch.rows > 0) {
+    throw std::invalid_argument("expected at least one cloud for the queries to be in");
   }
   const auto with_type = [&]<typename T>() {
     if (search.dimensions <= 3) {

@@ -12,6 +12,7 @@ from layerzoo.ops._search import (
     fake_neighbors,
     widened,
 )
+from layerzoo.ops.feature_knn import feature_knn
 from layerzoo.reference import knn as reference
 
 
@@ -42,8 +43,7 @@ def knn(
     query, points = checked_clouds(query, points, query_lengths, lengths)
     options = (as_count("k", k), query_lengths, lengths, bool(exclude_self))
     if points.shape[2] > MAX_SPATIAL_DIMENSIONS:
-        found = reference.knn(query.detach(), points.detach(), *options)
-        return as_neighbors(query, points, *found)
+        return as_neighbors(query, points, *feature_knn(query, points, *options))
     query, points = widened(query, points)
     return as_neighbors(query, points, *_knn(query, points, *options))
 

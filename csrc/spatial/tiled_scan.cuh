@@ -1,0 +1,96 @@
+// The nearest points of small float32 clouds in three dimensions, the common case in networks.
+//
+// A warp measures a tile of 1024 points into its registers, 32 a lane. The k-th lowest of the
+// lanes' minima bounds the k-th distance, and leaves few more than k candidates to be sorted.
+#pragma once
+
+#include <cfloat>
+
+#include "spatial/query.cuh"
+
+namespace layerzoo::spatial {
+
+// 128 points, so that a lane loads an axis of its four at once: point 32 j + lane is x[.][lane][j].
+struct PointGroup {
+  static constexpr int kPerLane = 4;
+  static constexpr int kSize = kPerLane * kWarp;
+  Pack<float, kPerLane> x[3][kWarp];
+};
+
+// A block per group of a padded batch, and a thread per point.
+static __global__ void make_groups(Search search, int groups_per_cloud, PointGroup* groups) {
+  using P = Point<float, 3>;
+  const int cloud = blockIdx.x / groups_per_cloud;
+  const int index = blockIdx.x % groups_per_cloud * PointGroup::kSize + threadIdx.x;
+  P point = P::at(kInfinity<float>);
+  if (index < search.batch.length(cloud)) {
+    const auto* points = static_cast<const float*>(search.points);
+    point = P::read(points, search.batch.start(cloud) + index, search.dimensions);
+  }
+  for (int axis = 0; axis < 3; ++axis) {
+    groups[blockIdx.x].x[axis][lane_id()][threadIdx.x / kWarp] = point.x[axis];
+  }
+}
+
+__device__ __forceinline__ void scan_tiles(const PointGroup* groups, const Query<float, 3>& query,
+                                           WarpBest<float>& best) {
+  constexpr int kPerLane = 32, kGroups = kPerLane / PointGroup::kPerLane;
+  const int lane = lane_id();
+  for (int first = 0; first < query.length; first += kPerLane * kWarp, groups += kGroups) {
+    float distance[kPerLane];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      float* four = distance + group * PointGroup::kPerLane;
+      if (first + group * PointGroup::kSize < query.length) {
+        const auto& axes = groups[group].x;
+        const auto x = axes[0][lane], y = axes[1][lane], z = axes[2][lane];
+#pragma unroll
+        for (int j = 0; j < PointGroup::kPerLane; ++j) {
+          four[j] = squared_norm(x[j] - query.at.x[0], y[j] - query.at.x[1], z[j] - query.at.x[2]);
+        }
+      } else {
+#pragma unroll
+        for (int j = 0; j < PointGroup::kPerLane; ++j) four[j] = kInfinity<float>;
+      }
+    }
+    if (query.filled > 0) {  // what is already in the result must not lower the bound
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) {
+        const auto candidate = Candidate<float>::of(distance[j], first + j * kWarp + lane);
+        if (candidate < best.floor()) distance[j] = kInfinity<float>;
+      }
+    }
+
+    float bound = fminf(best.worst().rank(), FLT_MAX);
+    const int enough = best.count() + (query.skipped >= 0);
+    if (first == 0 && enough <= kWarp) {
+      float least = kInfinity<float>;
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) least = fminf(least, distance[j]);
+      least = enough == 1 ? __uint_as_float(warp_min(__float_as_uint(least)))
+                          : __shfl_sync(kAllLanes, warp_sort(least), enough - 1);
+      bound = fminf(bound, least);
+    }
+
+    // Registers can't be indexed, so a lane keeps its first candidate and measures others again.
+    uint32_t candidates = 0;
+    float next = 0;
+#pragma unroll
+    for (int j = kPerLane - 1; j >= 0; --j) {
+      if (distance[j] <= bound) {
+        candidates |= 1u << j;
+        next = distance[j];
+      }
+    }
+    int index = first + (__ffs(candidates) - 1) * kWarp + lane;
+    while (true) {
+      best.offer(Candidate<float>::of(next, index), candidates != 0 && index != query.skipped);
+      candidates &= candidates - 1;
+      if (!__any_sync(kAllLanes, candidates != 0)) break;
+      index = first + (__ffs(candidates) - 1) * kWarp + lane;
+      if (candidates != 0) next = query.distance_to(index);
+    }
+  }
+}
+
+}  // namespace layerzoo::spatial

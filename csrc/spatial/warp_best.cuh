@@ -1,0 +1,168 @@
+// Selection by a whole warp: the best candidates of one query, one in each lane, kept sorted.
+#pragma once
+
+#include "common/cuda.cuh"
+#include "spatial/point.h"
+
+namespace layerzoo::spatial {
+
+__device__ __forceinline__ int lane_id() { return threadIdx.x % kWarp; }
+
+template <typename T, typename Combine>
+__device__ __forceinline__ T warp_reduce(T value, const Combine& combine) {
+  for (int step = 1; step < kWarp; step *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
+  }
+  return value;
+}
+
+__device__ __forceinline__ uint32_t warp_min(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(kAllLanes, value);
+#else
+  return warp_reduce(value, [](uint32_t a, uint32_t b) { return min(a, b); });
+#endif
+}
+
+__device__ __forceinline__ uint64_t warp_min(uint64_t value) {
+  const uint32_t high = value >> 32, least = warp_min(high);
+  return uint64_t{least} << 32 | warp_min(high == least ? static_cast<uint32_t>(value) : ~0u);
+}
+
+// Ranks are never negative, so their bits order as they do, with NaN past inf.
+template <typename T>
+struct alignas(2 * sizeof(T)) Candidate {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  uint32_t index;
+  Bits bits;
+
+  static __device__ Candidate of(T rank, int index) {
+    Candidate candidate{static_cast<uint32_t>(index)};
+    memcpy(&candidate.bits, &rank, sizeof(T));
+    return candidate;
+  }
+  static __device__ Candidate none() { return {~0u, ~Bits{0}}; }
+
+  __device__ T rank() const {
+    T rank;
+    memcpy(&rank, &bits, sizeof(T));
+    return rank;
+  }
+
+  __device__ bool operator<(const Candidate& other) const {
+    if constexpr (sizeof(T) == 4) {
+      return (uint64_t{bits} << 32 | index) < (uint64_t{other.bits} << 32 | other.index);
+    } else {
+      return bits < other.bits || (bits == other.bits && index < other.index);
+    }
+  }
+};
+
+template <typename T>
+__device__ __forceinline__ Candidate<T> warp_min(Candidate<T> candidate) {
+  const auto bits = warp_min(candidate.bits);
+  return {warp_min(candidate.bits == bits ? candidate.index : ~0u), bits};
+}
+
+template <typename T>
+__device__ __forceinline__ Candidate<T> from_lane(Candidate<T> candidate, int lane) {
+  return {__shfl_sync(kAllLanes, candidate.index, lane),
+          __shfl_sync(kAllLanes, candidate.bits, lane)};
+}
+
+// One step of a sorting network: lanes `partner` apart (by xor) swap so that `step` splits them.
+template <typename T>
+__device__ __forceinline__ Candidate<T> exchange(Candidate<T> mine, int partner, int step) {
+  const Candidate<T> other{__shfl_xor_sync(kAllLanes, mine.index, partner),
+                           __shfl_xor_sync(kAllLanes, mine.bits, partner)};
+  return (other < mine) == ((lane_id() & step) == 0) ? other : mine;
+}
+
+template <typename T>
+__device__ __forceinline__ T exchange(T mine, int partner, int step) {
+  const T other = __shfl_xor_sync(kAllLanes, mine, partner);
+  return (lane_id() & step) == 0 ? fmin(mine, other) : fmax(mine, other);
+}
+
+template <typename Value>
+__device__ __forceinline__ Value warp_sort(Value value) {
+#pragma unroll
+  for (int size = 2; size <= kWarp; size *= 2) {
+    value = exchange(value, size - 1, size / 2);
+#pragma unroll
+    for (int step = size / 4; step > 0; step /= 2) value = exchange(value, step, step);
+  }
+  return value;
+}
+
+// The `count` (1 to 32) lowest candidates from `floor` up to `limit`. All lanes call every method.
+template <typename T>
+class WarpBest {
+ public:
+  __device__ WarpBest(int count, Candidate<T> floor, Candidate<T> limit)
+      : mine_(limit), worst_(limit), floor_(floor), last_(count - 1) {}
+
+  __device__ int count() const { return last_ + 1; }
+  __device__ Candidate<T> mine() const { return mine_; }
+  __device__ Candidate<T> worst() const { return worst_; }
+  __device__ Candidate<T> floor() const { return floor_; }
+
+  __device__ void offer(Candidate<T> candidate, bool eligible) {
+    eligible = eligible && candidate < worst_ && !(candidate < floor_);
+    uint32_t lanes = __ballot_sync(kAllLanes, eligible);
+    if (lanes == 0) return;
+    if (last_ < kFewSlots) {
+      take_lowest(eligible ? candidate : Candidate<T>::none());
+    } else {
+      if (__popc(lanes) > kFewCandidates) {
+        merge(warp_sort(eligible ? candidate : worst_));
+      } else {
+        for (; lanes != 0; lanes &= lanes - 1) insert(from_lane(candidate, __ffs(lanes) - 1));
+      }
+      worst_ = from_lane(mine_, last_);
+    }
+    is_empty_ = false;
+  }
+
+ private:
+  // By instruction count, sorting the warp costs as much as this many insertions or minima.
+  static constexpr int kFewCandidates = 10;
+  static constexpr int kFewSlots = 4;
+
+  __device__ void insert(Candidate<T> candidate) {
+    const Candidate<T> before{__shfl_up_sync(kAllLanes, mine_.index, 1),
+                              __shfl_up_sync(kAllLanes, mine_.bits, 1)};
+    if (candidate < mine_) mine_ = lane_id() > 0 && candidate < before ? before : candidate;
+  }
+
+  __device__ void take_lowest(Candidate<T> candidate) {
+    if (last_ == 0) {
+      mine_ = worst_ = warp_min(candidate);
+      return;
+    }
+    do {
+      const Candidate<T> lowest = warp_min(candidate);
+      insert(lowest);
+      worst_ = from_lane(mine_, last_);
+      if (candidate.index == lowest.index) candidate = Candidate<T>::none();
+    } while (__any_sync(kAllLanes, candidate < worst_));
+  }
+
+  // The lesser of each pair, one list taken backwards, are the 32 lowest, rising and then falling.
+  __device__ void merge(Candidate<T> sorted) {
+    if (is_empty_) {
+      mine_ = sorted;
+      return;
+    }
+    const Candidate<T> reversed = from_lane(sorted, kWarp - 1 - lane_id());
+    if (reversed < mine_) mine_ = reversed;
+#pragma unroll
+    for (int step = kWarp / 2; step > 0; step /= 2) mine_ = exchange(mine_, step, step);
+  }
+
+  Candidate<T> mine_, worst_, floor_;
+  int last_;
+  bool is_empty_ = true;
+};
+
+}  // namespace layerzoo::spatial
