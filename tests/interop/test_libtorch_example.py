@@ -66,3 +66,33 @@ def test_first_and_second_derivatives(build, device):
 def test_the_program_does_not_link_python(build):
     linked = subprocess.run(["ldd", build / "train"], capture_output=True, text=True).stdout
     assert "liblayerzoo" in linked and "libpython" not in linked and "torch_python" not in linked
+
+
+def test_mixed_types_are_promoted_and_wrong_arguments_are_named(build):
+    source, installed = (
+        Path(__file__).with_name("libtorch_arguments.cpp"),
+        Path(torch.__file__).parent,
+    )
+    includes = [ROOT / "csrc" / "libtorch" / "include", installed / "include"]
+    command = [
+        "c++",
+        "-std=c++20",
+        source,
+        "-o",
+        build / "arguments",
+        *(f"-I{i}" for i in includes),
+    ]
+    for folder in (build / "layerzoo", installed / "lib"):
+        command += [f"-L{folder}", f"-Wl,-rpath,{folder}"]
+    subprocess.run([*command, "-llayerzoo", "-ltorch_cpu", "-lc10"], check=True)
+    assert subprocess.check_output([build / "arguments"], text=True).splitlines() == [
+        "Double 8",
+        "y must have shape (1, C, 3), got [1, 3, 2]",
+        "neighbors must be int32 or int64, got CPUFloatType",
+        "neighbors (1-based) must be between 0 and 3, got 4",
+        "Float 2",
+        "Float 24",
+        "input must be a floating tensor, got CPUIntType",
+        "target must have shape [1, 2, 3], got [1, 3, 2]",
+        "reduction must be mean, sum or none, got max",
+    ]
