@@ -12,11 +12,18 @@ def _parser() -> argparse.ArgumentParser:
         "GPUs, into the cache.",
     )
     parser.add_argument("libraries", nargs="*", help="which ones (default: all)")
-    parser.add_argument(
+    destination = parser.add_mutually_exclusive_group()
+    destination.add_argument(
         "--out",
         type=Path,
         metavar="DIR",
         help="write portable libraries, for another machine to load with LAYERZOO_PREBUILT=DIR",
+    )
+    destination.add_argument(
+        "--wheel",
+        type=Path,
+        metavar="DIR",
+        help="write a binary wheel, for every CPU level and every GPU from sm_75 on",
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], help="build for this device alone")
     parser.add_argument(
@@ -28,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--cpu-level",
         choices=["baseline", "avx2", "avx512"],
-        help="one instruction set (default: this machine's, or all of them with --out)",
+        help="one instruction set (default: this machine's, or all of them when portable)",
     )
     return parser
 
@@ -36,20 +43,30 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
 
-    from layerzoo.native import BuildError, build, plan, prebuilt
+    from layerzoo.native import BuildError
 
     try:
-        recipes = plan.recipes_for(
-            options.libraries,
-            device_type=options.device,
-            architectures=options.arch,
-            cpu_level=options.cpu_level,
-            portable=options.out is not None,
-        )
-        paths = prebuilt.export(recipes, options.out) if options.out else build.build(recipes)
+        print(_build(options))
     except (BuildError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    targets = ", ".join(dict.fromkeys(recipe.target.tag for recipe in recipes))
-    print(f"{len(paths)} libraries for {targets} are in {paths[0].parent}")
     return 0
+
+
+def _build(options: argparse.Namespace) -> str:
+    from layerzoo.native import build, plan, prebuilt, wheel
+
+    recipes = plan.recipes_for(
+        options.libraries,
+        device_type=options.device,
+        architectures=options.arch or (wheel.ARCHITECTURES if options.wheel else None),
+        cpu_level=options.cpu_level,
+        portable=bool(options.out or options.wheel),
+    )
+    if options.wheel:
+        place = wheel.build_wheel(recipes, options.wheel)
+    else:
+        paths = prebuilt.export(recipes, options.out) if options.out else build.build(recipes)
+        place = paths[0].parent
+    targets = ", ".join(dict.fromkeys(recipe.target.tag for recipe in recipes))
+    return f"{len(recipes)} libraries for {targets} are in {place}"
