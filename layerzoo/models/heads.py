@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layerzoo.models.base import Level
+from layerzoo.models.point_decoder import PointDecoder
 from layerzoo.nn import SetAbstraction
 from layerzoo.nn._shared_mlp import LinearNorm
 from layerzoo.ops._checks import as_count, check_choice
 
-TASKS = ("classification", "segmentation")
+TASKS = ("classification", "segmentation", "reconstruction")
 
 
 class JoinedPool(nn.Module):
@@ -93,6 +94,9 @@ def task_head(
     if task == "segmentation":
         return per_point(as_count("num_classes", num_classes, 1))
     pooling = pool()
+    if task == "reconstruction":
+        decoder = PointDecoder(pooling.out_channels, num_points)
+        return nn.Sequential(OrderedDict(pool=pooling, output=decoder))
     widths = [pooling.out_channels, *hidden]
     output = classifier(widths, as_count("num_classes", num_classes, 1), **options)
     return nn.Sequential(OrderedDict(pool=pooling, output=output))

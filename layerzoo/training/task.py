@@ -19,6 +19,7 @@ from layerzoo.training.graphs import LossFunction
 
 _TASKS = {
     "classification": "layerzoo.training.classification:Classification",
+    "reconstruction": "layerzoo.training.reconstruction:Reconstruction",
     "segmentation": "layerzoo.training.segmentation:Segmentation",
 }
 

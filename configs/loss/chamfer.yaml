@@ -1,0 +1,3 @@
+_target_: layerzoo.nn.ChamferLoss
+tasks: [reconstruction]
+metric: squared # or euclidean
