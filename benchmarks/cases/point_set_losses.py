@@ -1,0 +1,95 @@
+"""The chamfer distance and the Sinkhorn divergence, with gradients to both clouds."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.case import EAGER, Call, Case, Setup, agrees_with, as_call
+from layerzoo.ops import chamfer_distance, knn, sinkhorn_divergence
+from layerzoo.reference import sinkhorn as reference
+
+
+def dense_chamfer(x: Tensor, y: Tensor) -> Tensor:
+    squared = torch.cdist(x, y).square()
+    return squared.min(dim=2).values.mean() + squared.min(dim=1).values.mean()
+
+
+def chamfer_from_knn(x: Tensor, y: Tensor) -> Tensor:
+    return knn(x, y, 1).squared_distance.mean() + knn(y, x, 1).squared_distance.mean()
+
+
+def keops_chamfer(x: Tensor, y: Tensor, upstream: list[Tensor]) -> Call:
+    from pykeops.torch import LazyTensor
+
+    def mean_distance(points: Tensor, others: Tensor) -> Tensor:
+        squared = LazyTensor(points.detach()[:, :, None]).sqdist(
+            LazyTensor(others.detach()[:, None])
+        )
+        nearest = others.take_along_dim(squared.argmin(dim=2), dim=1)
+        return (points - nearest).square().sum(2).mean()
+
+    return as_call(lambda x, y: mean_distance(x, y) + mean_distance(y, x), x, y, upstream=upstream)
+
+
+def pytorch3d_chamfer(x: Tensor, y: Tensor, upstream: list[Tensor]) -> Call:
+    from pytorch3d.loss import chamfer_distance
+
+    return as_call(lambda x, y: chamfer_distance(x, y)[0], x, y, upstream=upstream)
+
+
+def geomloss_sinkhorn(backend: str, x: Tensor, y: Tensor, upstream: list[Tensor]) -> Call:
+    from geomloss import SamplesLoss
+
+    if backend == "online":
+        import pykeops  # noqa: F401 (GeomLoss fails late without it)
+
+    loss = SamplesLoss(blur=0.05, scaling=0.5, backend=backend)
+    return as_call(lambda x, y: loss(x, y).mean(), x, y, upstream=upstream)
+
+
+def chamfer_case(setup: Setup, name: str) -> Case:
+    """A cloud against itself plus noise of 1% of its deviation."""
+    x = setup.clouds(name).contiguous()
+    y = x + 0.01 * x.std() * torch.randn_like(x)
+    x, y = x.clone().requires_grad_(), y.requires_grad_()
+    # Large enough to lift a mean's gradients above the check's absolute tolerance.
+    upstream = [x.new_tensor(x.numel())]
+    ours = as_call(chamfer_distance, x, y, upstream=upstream)
+    rivals = {
+        "KeOps": partial(keops_chamfer, x, y, upstream),
+        "PyTorch3D": partial(pytorch3d_chamfer, x, y, upstream),
+    }
+    if name == "objects":  # the others' distance matrices take tens of gigabytes
+        rivals[EAGER] = partial(as_call, dense_chamfer, x, y, upstream=upstream)
+    expected = as_call(chamfer_from_knn, x, y, upstream=upstream)
+    check = agrees_with(ours, expected, rtol=1e-4, atol=1e-4)
+    return Case("chamfer_distance + backward", name, ours, check, rivals)
+
+
+def sinkhorn_case(setup: Setup) -> Case:
+    """Each object against the next."""
+    x = setup.clouds("objects").contiguous()
+    x, y = x.clone().requires_grad_(), x.roll(-1, 0).requires_grad_()
+    upstream = [x.new_ones(())]
+
+    def check() -> None:
+        pairs = (x[:2].detach(), y[:2].detach(), None, None, 0.05, 0.5)
+        solved = torch.ops.layerzoo.sinkhorn_divergence(*pairs)
+        torch.testing.assert_close(
+            solved, reference.sinkhorn_divergence(*pairs), rtol=1e-4, atol=1e-7
+        )
+
+    rivals = {
+        f"GeomLoss {backend}": partial(geomloss_sinkhorn, backend, x, y, upstream)
+        for backend in ("tensorized", "online")
+    }
+    ours = as_call(sinkhorn_divergence, x, y, upstream=upstream)
+    return Case("sinkhorn_divergence + backward", "objects", ours, check, rivals)
+
+
+def cases(setup: Setup) -> Iterator[Case]:
+    for name in ("objects", "tiles", "sweep"):
+        yield chamfer_case(setup, name)
+    yield sinkhorn_case(setup)
