@@ -83,6 +83,20 @@ struct PoolSteps {
                        const void* sums, void* grad_y, Runtime& runtime);
 };
 
+// y = x · projectionᵀ, pooled over K without being stored. A GPU has kernels for common shapes in
+// half types; they act as PoolSteps does, with no mean.
+struct ProjectedGroups {
+  Groups y;                // whose x is (R, K, in_channels)
+  const void* projection;  // (C, in_channels)
+  int64_t in_channels;
+};
+
+bool has_projecting_kernel(const ProjectedGroups& input);
+void projected_moments(const ProjectedGroups& input, const void* weight, void* moments, void* best,
+                       int16_t* slot, CudaRuntime& runtime);
+void projected_backward(const ProjectedGroups& input, const Norm& norm, const PooledGradient& grad,
+                        const void* best, const void* sums, void* grad_y, CudaRuntime& runtime);
+
 // y[b, i, k] = u[b, index[b, i, k]] + v[b, i], pooled over k. Empty slots count nowhere.
 struct Edges {
   DType dtype;

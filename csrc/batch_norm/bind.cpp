@@ -7,6 +7,11 @@ namespace {
 using Optional = std::optional<Tensor>;
 using Pair = std::tuple<Tensor, Tensor>;
 
+int64_t channels_of(const Tensor& x) {
+  require(x.dim() == 3, "values of three dimensions");
+  return x.size(2);
+}
+
 // One call of a step on C channels of values like `x`.
 class Arguments {
  public:
@@ -14,15 +19,16 @@ class Arguments {
   const ScalarType type, wide;
   const int64_t channels;
 
-  Arguments(const Tensor& x, int64_t parts = 1)
-      : call(x), type(x.scalar_type()), wide(wide_type(x)), channels(channels_of(x) / parts) {}
+  explicit Arguments(const Tensor& x) : Arguments(x, channels_of(x)) {}
+  Arguments(const Tensor& x, int64_t channels)
+      : call(x), type(x.scalar_type()), wide(wide_type(x)), channels(channels) {}
 
   // A view may start anywhere in its storage, while the kernels load 16 bytes at a time.
   template <typename T = void>
   const T* input(const Optional& tensor, ScalarType expected, const Sizes& sizes) {
     const T* values = call.input<T>(tensor, expected, sizes);
     if (reinterpret_cast<uintptr_t>(values) % 16 == 0) return values;
-    return call.input<T>(copies_.emplace_back(torch::stable::clone(*tensor)));
+    return call.input<T>(kept_.emplace_back(torch::stable::clone(*tensor)));
   }
 
   Tensor per_channel(int64_t rows) { return call.empty({rows, channels}, wide); }
@@ -67,9 +73,22 @@ class Arguments {
     return input(tensor, type, {y.clouds, y.rows, channels});
   }
 
-  Groups groups(const Tensor& x) {
-    require(x.size(1) > 0, "groups that are not empty");
-    return {dtype_of(x), x.size(0), x.size(1), channels, input(x, type, sizes_of(x))};
+  // Without a projection, x is y.
+  ProjectedGroups groups(const Tensor& x, const Optional& projection = {}) {
+    const int64_t in_channels = projection ? channels_of(x) : channels;
+    require(x.dim() == 3 && x.size(1) > 0, "groups that are not empty");
+    const void* values = input(x, type, {x.size(0), x.size(1), in_channels});
+    return {{dtype_of(x), x.size(0), x.size(1), channels, values},
+            input(projection, type, {channels, in_channels}),
+            in_channels};
+  }
+
+  // For steps that have no kernel to make y as they go.
+  Groups stored_groups(const Tensor& x, const Optional& projection = {}) {
+    if (!projection) return groups(x).y;
+    const Tensor y = torch::stable::matmul(x, torch::stable::transpose(*projection, 0, 1));
+    kept_.push_back(y);
+    return groups(y).y;
   }
 
   PooledGradient pooled(const Groups& y, const Tensor& of_max, const Optional& of_mean,
@@ -90,12 +109,7 @@ class Arguments {
   }
 
  private:
-  static int64_t channels_of(const Tensor& x) {
-    require(x.dim() == 3, "values of three dimensions");
-    return x.size(2);
-  }
-
-  std::vector<Tensor> copies_;
+  std::vector<Tensor> kept_;
 };
 
 Tensor apply(Arguments& with, const Rows& y, const Norm& norm) {
@@ -147,56 +161,75 @@ Pair rows_backward(Tensor grad, Optional sums, bool keep_rows, Tensor x, Optiona
   return {grad_y, grad_offset_weight};
 }
 
-std::tuple<Tensor, Tensor, Tensor> pool_moments(Tensor x, Tensor weight) {
-  Arguments with(x);
-  const Groups y = with.groups(x);
-  const Sizes pooled = {y.groups, y.pieces(), y.channels};
+std::tuple<Tensor, Tensor, Tensor> pool_moments(Tensor x, Optional projection, Tensor weight) {
+  Arguments with(x, weight.numel());
+  const ProjectedGroups input = with.groups(x, projection);
+  const Sizes pooled = {input.y.groups, input.y.pieces(), with.channels};
   Tensor moments = with.per_channel(4), best = with.call.empty(pooled, with.type);
   Tensor slot = with.call.empty(pooled, ScalarType::Short);
-  PoolSteps<DeviceRuntime>::moments(y, with.weight(weight), moments.mutable_data_ptr(),
-                                    best.mutable_data_ptr(),
-                                    static_cast<int16_t*>(slot.mutable_data_ptr()), with.call);
+  auto* slots = static_cast<int16_t*>(slot.mutable_data_ptr());
+#ifdef USE_CUDA
+  if (projection && has_projecting_kernel(input)) {
+    projected_moments(input, with.weight(weight), moments.mutable_data_ptr(),
+                      best.mutable_data_ptr(), slots, with.call);
+    return {moments, best, slot};
+  }
+#endif
+  PoolSteps<DeviceRuntime>::moments(with.stored_groups(x, projection), with.weight(weight),
+                                    moments.mutable_data_ptr(), best.mutable_data_ptr(), slots,
+                                    with.call);
   return {moments, best, slot};
 }
 
-Pair pool_apply(Tensor x, bool with_mean, Tensor best, Tensor, Tensor moments, Tensor weight,
-                Tensor bias, double eps, double slope, std::string) {
-  Arguments with(x);
-  const Groups y = with.groups(x);
+Pair pool_apply(Tensor x, Optional projection, Tensor best, Tensor, bool with_mean, Tensor moments,
+                Tensor weight, Tensor bias, double eps, double slope, std::string) {
+  Arguments with(best);
   const Norm norm = with.norm(moments, weight, bias, eps, slope);
-  Tensor mean = with.call.empty({y.groups, with_mean ? y.pieces() : 0, y.channels}, with.wide);
-  if (with_mean) PoolSteps<DeviceRuntime>::mean(y, norm, mean.mutable_data_ptr(), with.call);
-  return {apply(with, with.stored_rows(best), norm), mean};
+  Tensor largest = apply(with, with.stored_rows(best), norm);
+  if (!with_mean) return {largest, with.call.empty({best.size(0), 0, with.channels}, with.wide)};
+  const Groups y = with.stored_groups(x, projection);
+  Tensor mean = with.call.empty({y.groups, y.pieces(), y.channels}, with.wide);
+  PoolSteps<DeviceRuntime>::mean(y, norm, mean.mutable_data_ptr(), with.call);
+  return {largest, mean};
 }
 
-Tensor pool_sums(Tensor grad_max, Optional grad_mean, Tensor x, Tensor best, Tensor slot,
-                 Tensor moments, Tensor weight, Tensor bias, double eps, double slope) {
-  Arguments with(x);
+Tensor pool_sums(Tensor grad_max, Optional grad_mean, Tensor x, Optional projection, Tensor best,
+                 Tensor slot, Tensor moments, Tensor weight, Tensor bias, double eps,
+                 double slope) {
+  Arguments with(best);
   const Norm norm = with.norm(moments, weight, bias, eps, slope);
   // Only a mean sends gradient to rows other than the best.
   if (!grad_mean) return sums_of(with, with.stored_rows(best), norm, grad_max);
-  const Groups y = with.groups(x);
+  const Groups y = with.stored_groups(x, projection);
   Tensor sums = with.per_channel(2);
   PoolSteps<DeviceRuntime>::sums(y, norm, with.pooled(y, grad_max, grad_mean, slot),
                                  sums.mutable_data_ptr(), with.call);
   return sums;
 }
 
-Tensor pool_backward(Tensor grad_max, Optional grad_mean, Optional sums, Tensor x, Tensor slot,
-                     Tensor moments, Tensor weight, Tensor bias, double eps, double slope) {
-  Arguments with(x);
-  const Groups y = with.groups(x);
-  Tensor grad_y = with.call.empty(sizes_of(x), with.type);
-  PoolSteps<DeviceRuntime>::backward(y,
-                                     with.norm(moments, weight, bias, eps, slope, sums.has_value()),
-                                     with.pooled(y, grad_max, grad_mean, slot), with.sums(sums),
+Tensor pool_backward(Tensor grad_max, Optional grad_mean, Optional sums, Tensor x,
+                     Optional projection, Tensor best, Tensor slot, Tensor moments, Tensor weight,
+                     Tensor bias, double eps, double slope) {
+  Arguments with(best);
+  const ProjectedGroups input = with.groups(x, projection);
+  const Norm norm = with.norm(moments, weight, bias, eps, slope, sums.has_value());
+  const PooledGradient grad = with.pooled(input.y, grad_max, grad_mean, slot);
+  Tensor grad_y = with.call.empty({input.y.groups, input.y.size, with.channels}, with.type);
+#ifdef USE_CUDA
+  if (projection && !grad_mean && has_projecting_kernel(input)) {
+    projected_backward(input, norm, grad, with.input(best, with.type, sizes_of(grad_max)),
+                       with.sums(sums), grad_y.mutable_data_ptr(), with.call);
+    return grad_y;
+  }
+#endif
+  PoolSteps<DeviceRuntime>::backward(with.stored_groups(x, projection), norm, grad, with.sums(sums),
                                      grad_y.mutable_data_ptr(), with.call);
   return grad_y;
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> edge_moments(Tensor uv, Tensor index,
                                                                 Tensor weight) {
-  Arguments with(uv, 2);
+  Arguments with(uv, channels_of(uv) / 2);
   const Edges y = with.edges(uv, index);
   const Sizes pooled = {y.clouds, y.points, y.channels};
   Tensor moments = with.per_channel(4), slot = with.call.empty(pooled, ScalarType::Short);
@@ -226,7 +259,7 @@ Tensor edge_sums(Tensor grad, Tensor, Tensor best, Tensor degree, Tensor moments
 Tensor edge_backward(Tensor grad, Optional sums, Tensor uv, Tensor index, Tensor best, Tensor slot,
                      Tensor mean, Tensor degree, bool deterministic, Tensor moments, Tensor weight,
                      Tensor bias, double eps, double slope) {
-  Arguments with(uv, 2);
+  Arguments with(uv, channels_of(uv) / 2);
   const Edges y = with.edges(uv, index);
   const Sizes pooled = {y.clouds, y.points, y.channels};
   const EdgeSummary summary = {

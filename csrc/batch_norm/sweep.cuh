@@ -100,6 +100,14 @@ __global__ void __launch_bounds__(kTotalThreads)
   total(channel, sums);
 }
 
+// `partial` is (stripes, kSums, C).
+template <int kSums, typename W, typename Total>
+void finish_sums(const W* partial, int stripes, int64_t channels, CudaRuntime& runtime,
+                 const Total& total) {
+  launch(add_partial_sums<kSums, W, Total>, {ceil_div(channels, kTotalChannels), kTotalThreads},
+         runtime, partial, stripes, channels, total);
+}
+
 template <typename Step>
 Tiling tiling_for(Extent extent) {
   static const int blocks_per_multiprocessor = [] {
@@ -126,9 +134,7 @@ void sweep(const Step& step, Extent extent, CudaRuntime& runtime, const Total& t
   launch(sweep_items<Step>, {int64_t{tiling.stripes} * tiling.columns, kSweepThreads}, runtime,
          step, extent, tiling, partial);
   if constexpr (Step::kSums > 0) {
-    launch(add_partial_sums<Step::kSums, W, Total>,
-           {ceil_div(extent.channels, kTotalChannels), kTotalThreads}, runtime, partial,
-           tiling.stripes, extent.channels, total);
+    finish_sums<Step::kSums>(partial, tiling.stripes, extent.channels, runtime, total);
   }
 }
 

@@ -37,12 +37,22 @@ def activate_groups(
     return steps.rows_apply(*rows, *arguments).unflatten(1, shape[1:])
 
 
-def pool(x: Tensor, norm: Norm, slope: float, *, with_mean: bool) -> Tensor:
-    """The max of `activate(x)` over dim -2, joined with the mean if `with_mean`."""
-    groups = x.reshape(-1, *x.shape[-2:])
-    moments, best, slot = steps.pool_moments(groups, norm.weight.to(wide_type(x.dtype)))
+def pool(
+    x: Tensor,
+    norm: Norm,
+    slope: float,
+    *,
+    projection: Tensor | None = None,
+    with_mean: bool = False,
+) -> Tensor:
+    """The max of `activate(x)` over dim -2, joined with the mean if `with_mean`.
+
+    With `projection`, it is that of `x @ projection.T`, which is then made anew for the gradient.
+    """
+    groups, weight = x.reshape(-1, *x.shape[-2:]), norm.weight.to(wide_type(x.dtype))
+    moments, best, slot = steps.pool_moments(groups, projection, weight)
     arguments = _arguments(norm, slope, x, x.shape[:-1], lambda: moments)
-    largest, mean = steps.pool_apply(groups, with_mean, best, slot, *arguments)
+    largest, mean = steps.pool_apply(groups, projection, best, slot, with_mean, *arguments)
     # Long groups come back in pieces.
     pooled = largest.squeeze(1) if largest.shape[1] == 1 else largest.max(dim=1).values
     if with_mean:

@@ -27,7 +27,9 @@ class LinearNorm(nn.Module):
 
     def max_pool(self, x: Tensor) -> Tensor:
         """`self(x).max(dim=-2).values`, without the activations in between."""
-        return _fused_norm.pool(self.linear(x), self.norm, self.slope, with_mean=False)
+        x = x.to(compute_dtype(x))
+        projection = self.linear.weight.to(compute_dtype(self.linear.weight))
+        return _fused_norm.pool(x, self.norm, self.slope, projection=projection)
 
     def max_mean_pool(self, x: Tensor) -> Tensor:
         """The max of `self(x)` over dim -2, joined with its mean."""

@@ -19,6 +19,7 @@ from layerzoo.reference import batch_norm as reference
 
 _NORM = "Tensor moments, Tensor weight, Tensor bias, float eps, float slope"
 _ROWS = "Tensor x, Tensor? index, Tensor? offsets, Tensor? offset_weight"
+_GROUPS = "Tensor x, Tensor? projection, Tensor best, Tensor slot"
 _EDGES = "Tensor uv, Tensor index, Tensor best, Tensor slot, Tensor mean, Tensor degree"
 
 
@@ -123,53 +124,58 @@ _rows_backward = _gradient_step(
 # Pooled groups
 
 
-def _fake_pool_moments(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+def _fake_pool_moments(x: Tensor, projection: Any, weight: Tensor) -> tuple[Tensor, ...]:
     pieces = (x.shape[1] + reference.PIECE - 1) // reference.PIECE
-    best = x.new_empty(x.shape[0], pieces, x.shape[2])
-    return _per_channel(x, 4), best, torch.empty_like(best, dtype=torch.int16)
+    best = x.new_empty(x.shape[0], pieces, weight.shape[0])
+    return _per_channel(best, 4), best, torch.empty_like(best, dtype=torch.int16)
 
 
 def _fake_pool_apply(
-    x: Tensor, with_mean: bool, best: Tensor, slot: Tensor, *_: Any
+    x: Tensor, projection: Any, best: Tensor, slot: Tensor, with_mean: bool, *_: Any
 ) -> tuple[Tensor, Tensor]:
-    pieces = best.shape[1] if with_mean else 0
-    mean = x.new_empty(x.shape[0], pieces, x.shape[2], dtype=wide_type(x.dtype))
+    groups, pieces, channels = best.shape
+    mean = x.new_empty(groups, pieces if with_mean else 0, channels, dtype=wide_type(x.dtype))
     return best.new_empty(best.shape), mean
 
 
 def _save_pool(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    x, ctx.with_mean, *rest = inputs
-    _save(ctx, (x, *rest), output)
+    ctx.with_mean = inputs[4]
+    _save(ctx, inputs[:4] + inputs[5:], output)
 
 
 def _pool_gradient(ctx: Any, grad_max: Tensor, grad_mean: Tensor) -> tuple[Tensor | None, ...]:
-    (x, best, slot), norm = _saved(ctx)
+    inputs, norm = _saved(ctx)
+    x, projection, _, _ = inputs
     grads = grad_max.contiguous(), grad_mean.contiguous() if ctx.with_mean else None
-    sums = _pool_sums(*grads, x, best, slot, *norm)
-    grad_x = _pool_backward(*grads, _batch_sums(ctx, norm[0], sums), x, slot, *norm)
-    return grad_x, None, None, None, *_norm_gradients(sums)
+    sums = _pool_sums(*grads, *inputs, *norm)
+    grad_y = _pool_backward(*grads, _batch_sums(ctx, norm[0], sums), *inputs, *norm)
+    grad_x, grad_projection = grad_y, None
+    if projection is not None:
+        if ctx.needs_input_grad[1]:
+            grad_projection = grad_y.flatten(0, 1).t() @ x.flatten(0, 1)
+        grad_x = grad_y @ projection if ctx.needs_input_grad[0] else None
+    return grad_x, grad_projection, None, None, None, *_norm_gradients(sums)
 
 
 pool_moments = _step(
-    "pool_moments", "(Tensor x, Tensor weight) -> (Tensor, Tensor, Tensor)", _fake_pool_moments
+    "pool_moments",
+    "(Tensor x, Tensor? projection, Tensor weight) -> (Tensor, Tensor, Tensor)",
+    _fake_pool_moments,
 )
 pool_apply = _step(
     "pool_apply",
-    f"(Tensor x, bool with_mean, Tensor best, Tensor slot, {_NORM}, str process_group)"
-    " -> (Tensor, Tensor)",
+    f"({_GROUPS}, bool with_mean, {_NORM}, str process_group) -> (Tensor, Tensor)",
     _fake_pool_apply,
     backward=_pool_gradient,
     setup_context=_save_pool,
 )
 _pool_sums = _gradient_step(
-    "pool_sums",
-    f"(Tensor grad_max, Tensor? grad_mean, Tensor x, Tensor best, Tensor slot, {_NORM}) -> Tensor",
-    _fake_sums,
+    "pool_sums", f"(Tensor grad_max, Tensor? grad_mean, {_GROUPS}, {_NORM}) -> Tensor", _fake_sums
 )
 _pool_backward = _gradient_step(
     "pool_backward",
-    f"(Tensor grad_max, Tensor? grad_mean, Tensor? sums, Tensor x, Tensor slot, {_NORM}) -> Tensor",
-    lambda grad_max, grad_mean, sums, x, *_: x.new_empty(x.shape),
+    f"(Tensor grad_max, Tensor? grad_mean, Tensor? sums, {_GROUPS}, {_NORM}) -> Tensor",
+    lambda grad_max, grad_mean, sums, x, *_: x.new_empty(*x.shape[:2], grad_max.shape[2]),
 )
 
 

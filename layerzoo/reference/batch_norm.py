@@ -129,18 +129,22 @@ def _pieces(x: Tensor) -> Tensor:
     return F.pad(x, (0, 0, 0, -x.shape[1] % PIECE)).unflatten(1, (-1, PIECE))
 
 
-def pool_moments(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    present = _pieces(x.new_ones(1, x.shape[1], 1)) > 0
-    best, slot = _extremes(_pieces(x), present, weight)
-    return _moments(widen(x)), best, slot
+def _projected(x: Tensor, projection: Tensor | None) -> Tensor:
+    return x if projection is None else F.linear(x, projection)
+
+
+def pool_moments(x: Tensor, projection: Tensor | None, weight: Tensor) -> tuple[Tensor, ...]:
+    y = _projected(x, projection)
+    present = _pieces(y.new_ones(1, y.shape[1], 1)) > 0
+    return _moments(widen(y)), *_extremes(_pieces(y), present, weight)
 
 
 def pool_apply(
-    x: Tensor, with_mean: bool, best: Tensor, slot: Tensor, *norm: Any
+    x: Tensor, projection: Tensor | None, best: Tensor, slot: Tensor, with_mean: bool, *norm: Any
 ) -> tuple[Tensor, Tensor]:
     activate = _Norm(*norm).activate
-    total = _pieces(activate(widen(x if with_mean else x[:, :0]))).sum(2)
-    return activate(widen(best)).to(x.dtype), total / x.shape[1]
+    averaged = _projected(x, projection) if with_mean else best[:, :0]
+    return activate(best).to(x.dtype), _pieces(activate(averaged)).sum(2) / x.shape[1]
 
 
 def _pool_gradient(grad_max: Tensor, grad_mean: Tensor | None, slot: Tensor, size: int) -> Tensor:
@@ -151,10 +155,16 @@ def _pool_gradient(grad_max: Tensor, grad_mean: Tensor | None, slot: Tensor, siz
 
 
 def pool_sums(
-    grad_max: Tensor, grad_mean: Tensor | None, x: Tensor, best: Tensor, slot: Tensor, *norm: Any
+    grad_max: Tensor,
+    grad_mean: Tensor | None,
+    x: Tensor,
+    projection: Tensor | None,
+    best: Tensor,
+    slot: Tensor,
+    *norm: Any,
 ) -> Tensor:
     grad = _pool_gradient(grad_max, grad_mean, slot, x.shape[1])
-    return rows_sums(grad, x, None, None, None, *norm)
+    return rows_sums(grad, _projected(x, projection), None, None, None, *norm)
 
 
 def pool_backward(
@@ -162,11 +172,13 @@ def pool_backward(
     grad_mean: Tensor | None,
     sums: Tensor | None,
     x: Tensor,
+    projection: Tensor | None,
+    best: Tensor,
     slot: Tensor,
     *norm: Any,
 ) -> Tensor:
     grad = _pool_gradient(grad_max, grad_mean, slot, x.shape[1])
-    return rows_backward(grad, sums, True, x, None, None, None, *norm)[0]
+    return rows_backward(grad, sums, True, _projected(x, projection), None, None, None, *norm)[0]
 
 
 def _edges(uv: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:

@@ -179,6 +179,31 @@ def test_norm_and_pooling_match_their_twin(device, dtype, training, method, rows
 
 
 @pytest.mark.cuda
+@modes
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "groups,rows,before,after",
+    [
+        (9001, 32, 32, 64),
+        (3, 16, 32, 32),
+        (4001, 48, 64, 96),
+        (1201, 64, 128, 256),
+        (701, 32, 256, 512),
+    ],
+)
+def test_pooling_on_tensor_cores(dtype, training, groups, rows, before, after):
+    layer = prepared(Pooled("max_pool", before, after, 0.2), "cuda", dtype, training)
+    # Small integers make every product exact, and give many ties, which the first slot must win.
+    layer.layer.linear.weight.data.random_(-1, 2)
+    x = torch.randint(-1, 2, (groups, rows, before), device="cuda").to(dtype)
+    expected, found = run(as_plain(layer).double(), [x], torch.float64), run(layer, [x])
+    assert_near(found, expected, 0.01)
+
+    x[-1, 13, 0] = torch.nan
+    assert layer.eval()(x).isnan().sum(dim=1).tolist() == [0] * (groups - 1) + [after]
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_inputs_that_give_each_thread_many_rows(dtype):
     points = torch.rand(6, 4000, 3, device="cuda", dtype=dtype)

@@ -1,0 +1,324 @@
+// Pooling steps that make y on the tensor cores and use it straight from their accumulators.
+//
+// A warp keeps the weights of 32 channels in registers, and multiplies them with the rows of one
+// group after another, which its block streams through shared memory. The product is transposed,
+// so a thread holds 4 neighbouring channels of a quarter of the rows: it pools them on its own,
+// and meets three other threads once a group.
+#include <cuda_pipeline_primitives.h>
+
+#include <numeric>
+
+#include "batch_norm/sweep.cuh"
+
+namespace layerzoo::batch_norm {
+namespace {
+
+constexpr int kWarps = 8, kWarpChannels = 32, kV = 4;
+constexpr int kRowsAtOnce = 16;  // two matrix tiles of 8
+constexpr int kStages = 4, kStageBytes = 16 * 1024;
+
+using Row = Lanes<float, kV>;
+
+// A block is `teams` of `team_warps` warps. A team takes a group, and its warps split the channels.
+struct Plan {
+  int team_warps, teams, stage_groups, columns, stripes;
+};
+
+template <typename T>
+__device__ __forceinline__ void multiply_add(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2,
+                                             uint32_t a3, uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+#define LZ_MMA(type)                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type   \
+      ".f32"                                                   \
+      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])         \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Half>) {
+    LZ_MMA("f16");
+  } else {
+    LZ_MMA("bf16");
+  }
+#undef LZ_MMA
+#endif
+}
+
+// Thread `quarter` of four holds values 8 * quarter and the next seven of each 32, of weights and
+// rows alike. That isn't the order the instruction names, but a dot product doesn't mind.
+template <typename T, int kIn>
+struct Weights {
+  uint4 parts[kV][kIn / 32];
+
+  __device__ Weights(const void* projection, int64_t channel, int quarter) {
+    const uint4* rows = static_cast<const uint4*>(projection) + channel * (kIn / 8) + quarter;
+    LZ_EACH(i, kV) {
+      LZ_EACH(part, kIn / 32) parts[i][part] = __ldg(rows + i * (kIn / 8) + 4 * part);
+    }
+  }
+
+  // read(tile, part) gives this thread's share of row lane / 4 of a tile. Of each tile, the results
+  // are rows 2 * quarter and the next.
+  template <int kTiles, typename Read>
+  __device__ __forceinline__ void times(const Read& read, Row (&results)[kTiles][2]) const {
+    float c[kTiles][kV / 2][4] = {};
+    LZ_EACH(part, kIn / 32) {
+      LZ_EACH(tile, kTiles) {
+        const uint4 b = read(tile, part);
+        LZ_EACH(pair, kV / 2) {
+          const uint4 low = parts[2 * pair][part], high = parts[2 * pair + 1][part];
+          multiply_add<T>(c[tile][pair], low.x, high.x, low.y, high.y, b.x, b.y);
+          multiply_add<T>(c[tile][pair], low.z, high.z, low.w, high.w, b.z, b.w);
+        }
+      }
+    }
+    LZ_EACH(tile, kTiles) {
+      LZ_EACH(i, kV) {
+        results[tile][0][i] = c[tile][i / 2][2 * (i % 2)];
+        results[tile][1][i] = c[tile][i / 2][2 * (i % 2) + 1];
+      }
+    }
+  }
+};
+
+template <typename T>
+struct MomentsPass {
+  struct Arguments {
+    const void* weight;
+    void *moments, *best;
+    int16_t* slot;
+    float* partial;
+  };
+  using Group = GroupScan<float, kV>;
+  const Arguments& to;
+  const int64_t channels, channel;
+  const Pooling<float, kV> pooling;
+  Sums<float, kV, 2> sums;
+
+  __device__ MomentsPass(const Arguments& to, const Groups& y, int64_t channel, const Row& first)
+      : to(to), channels(y.channels), channel(channel), pooling(first, to.weight, channel) {}
+
+  __device__ Nothing fetch(int64_t) const { return {}; }
+  __device__ Group begin(Nothing) const { return {}; }
+  __device__ void add(Group& scan, const Row& y, int slot, int64_t) const {
+    scan.add(y, slot, pooling.pivot, pooling.direction);
+  }
+
+  __device__ void end(Group& scan, int64_t group) {
+    scan.close(sums);
+    LZ_EACH(i, kV) {
+      LZ_EACH(round, 2) {
+        const float best = __shfl_xor_sync(kAllLanes, scan.best[i], 1 << round);
+        const int slot = __shfl_xor_sync(kAllLanes, scan.slot[i], 1 << round);
+        const float margin = (best - scan.best[i]) * pooling.direction[i];
+        const bool is_earlier_tie = !(margin < 0) & (slot < scan.slot[i]) & !isnan(scan.best[i]);
+        if ((margin > 0) | is_earlier_tie | isnan(best)) scan.best[i] = best, scan.slot[i] = slot;
+      }
+    }
+    if (threadIdx.x % 4 != 0) return;
+    store<T, kV>(to.best, group * channels + channel, scan.best);
+    store<int16_t, kV>(to.slot, group * channels + channel, scan.slot);
+  }
+
+  __device__ void finish(int64_t team) {
+    LZ_EACH(row, 2) { LZ_EACH(i, kV) sums[row][i] = warp_sum(sums[row][i], 4); }
+    if (threadIdx.x % 4 != 0) return;
+    LZ_EACH(row, 2) store<float, kV>(to.partial, (2 * team + row) * channels + channel, sums[row]);
+    if (team == 0) leave_pivot(to.moments, channel, pooling.pivot);
+  }
+};
+
+template <typename T>
+struct BackwardPass {
+  struct Arguments {
+    Norm norm;
+    PooledGradient grad;
+    const void *best, *sums;
+    void* grad_y;
+  };
+  struct Fetched {
+    Stored<T, kV> grad, best;
+    Stored<int16_t, kV> slot;
+  };
+  struct Group {
+    Row at_best;  // takes the place of Gradient::constant in the slot that won
+    Lanes<int, kV> slot;
+  };
+  const Arguments& from;
+  const int64_t channels, channel;
+  const Gradient<float, kV> gradient;
+
+  __device__ BackwardPass(const Arguments& from, const Groups& y, int64_t channel, const Row&)
+      : from(from),
+        channels(y.channels),
+        channel(channel),
+        gradient(from.norm, from.sums, y.channels, channel) {}
+
+  __device__ Fetched fetch(int64_t group) const {
+    const int64_t offset = group * channels + channel;
+    return {load<T, kV>(from.grad.of_max, offset), load<T, kV>(from.best, offset),
+            load<int16_t, kV>(from.grad.slot, offset)};
+  }
+
+  __device__ Group begin(const Fetched& pooled) const {
+    Group group;
+    LZ_EACH(i, kV) {
+      const float gated = pooled.grad[i] * gradient.gate(i, pooled.best[i]);
+      group.at_best[i] = gradient.scale[i] * gated + gradient.constant[i];
+      group.slot[i] = pooled.slot[i];
+    }
+    return group;
+  }
+
+  __device__ void add(const Group& group, const Row& y, int slot, int64_t row) const {
+    Row result;
+    LZ_EACH(i, kV) {
+      const float high = group.at_best[i], low = gradient.constant[i];
+      result[i] = gradient.per_y[i] * y[i] + (slot == group.slot[i] ? high : low);
+    }
+    store<T, kV>(from.grad_y, row * channels + channel, result);
+  }
+
+  __device__ void end(const Group&, int64_t) const {}
+  __device__ void finish(int64_t) const {}
+};
+
+// Odd rows swap their halves of each 128 bytes, so that two rows read together share no bank.
+template <int kIn>
+__device__ __forceinline__ int staged_at(int vector) {
+  return kIn == 32 ? vector : vector ^ (vector / (kIn / 8) % 2 * 4);
+}
+
+template <typename T, int kIn, typename Pass>
+__global__ void __launch_bounds__(kWarps* kWarp, kIn <= 128 ? 2 : 1)
+    project_groups(ProjectedGroups input, Plan plan,
+                   const __grid_constant__ typename Pass::Arguments arguments) {
+#if __CUDA_ARCH__ >= 800
+  constexpr int kRowVectors = kIn / 8;
+  const Groups& y = input.y;
+  const int warp = threadIdx.x / kWarp, line = threadIdx.x % kWarp / 4, quarter = threadIdx.x % 4;
+  const int team = warp / plan.team_warps, stripe = blockIdx.x / plan.columns, size = y.size;
+  const int64_t channel =
+      (blockIdx.x % plan.columns * plan.team_warps + warp % plan.team_warps) * kWarpChannels +
+      line * kV;
+  const uint4* x = static_cast<const uint4*>(y.x);
+  uint4* stages = dynamic_shared<uint4>();
+  const int group_vectors = size * kRowVectors, stage_vectors = plan.stage_groups * group_vectors;
+  const int64_t stride = int64_t{plan.stripes} * plan.stage_groups;
+  const int64_t start = int64_t{stripe} * plan.stage_groups;
+
+  const auto request = [&](int64_t first_group, int stage) {
+    const int64_t left = (y.groups - first_group) * group_vectors;
+    const int vectors = left < 0 ? 0 : left < stage_vectors ? left : stage_vectors;
+    for (int vector = threadIdx.x; vector < vectors; vector += kWarps * kWarp) {
+      __pipeline_memcpy_async(stages + stage * stage_vectors + staged_at<kIn>(vector),
+                              x + first_group * group_vectors + vector, sizeof(uint4));
+    }
+    __pipeline_commit();
+  };
+  for (int stage = 0; stage < kStages - 1; ++stage) request(start + stage * stride, stage);
+
+  const Weights<T, kIn> weights(input.projection, channel, quarter);
+  Row first_row[1][2];
+  weights.times([&](int, int part) { return __ldg(x + 4 * part + quarter); }, first_row);
+  Pass pass(arguments, y, channel, first_row[0][0]);
+  const auto fetch = [&](int64_t group) { return pass.fetch(group < y.groups ? group : 0); };
+  auto upcoming = fetch(start + team);
+
+  int stage = 0;
+  for (int64_t first = start; first < y.groups; first += stride, stage = (stage + 1) % kStages) {
+    __pipeline_wait_prior(kStages - 2);
+    __syncthreads();  // this stage has arrived, and all are done with the one before
+    request(first + (kStages - 1) * stride, (stage + kStages - 1) % kStages);
+
+    for (int at = team; at < plan.stage_groups && first + at < y.groups; at += plan.teams) {
+      const int64_t group = first + at;
+      auto state = pass.begin(upcoming);
+      const bool is_last = at + plan.teams >= plan.stage_groups;
+      upcoming = fetch(is_last ? first + stride + team : group + plan.teams);
+
+      for (int slot = 0; slot < size; slot += kRowsAtOnce) {
+        const uint4* rows = stages + stage * stage_vectors + (at * size + slot) * kRowVectors;
+        Row results[2][2];
+        weights.times(
+            [&](int tile, int part) {
+              const int own = staged_at<kIn>(line * kRowVectors + quarter + part % 2 * 4);
+              return rows[own + 8 * tile * kRowVectors + part / 2 * 8];
+            },
+            results);
+        LZ_EACH(i, 4) {
+          const int own_slot = slot + i / 2 * 8 + 2 * quarter + i % 2;
+          pass.add(state, results[i / 2][i % 2], own_slot, group * size + own_slot);
+        }
+      }
+      pass.end(state, group);
+    }
+  }
+  pass.finish(int64_t{stripe} * plan.teams + team);
+#endif
+}
+
+Plan plan_for(const ProjectedGroups& input) {
+  const Groups& y = input.y;
+  const int warps = y.channels / kWarpChannels, team_warps = std::gcd(warps, kWarps);
+  const int teams = kWarps / team_warps, columns = warps / team_warps;
+  const int rounds = std::max<int>(1, kStageBytes / (teams * y.size * input.in_channels * 2));
+  const int blocks = multiprocessors() * (input.in_channels <= 128 ? 2 : 1);
+  const int stripes =
+      std::min<int64_t>(ceil_div(y.groups, teams * rounds), ceil_div(blocks, columns));
+  return {team_warps, teams, teams * rounds, columns, stripes};
+}
+
+size_t shared_bytes(const ProjectedGroups& input, const Plan& plan) {
+  return kStages * plan.stage_groups * input.y.size * input.in_channels * 2;
+}
+
+// `arguments` initialises Pass<T>::Arguments.
+template <template <typename> typename Pass, typename... Arguments>
+void run(const ProjectedGroups& input, const Plan& plan, CudaRuntime& runtime,
+         Arguments... arguments) {
+  const Grid grid = {plan.stripes * plan.columns, kWarps * kWarp, shared_bytes(input, plan)};
+  const auto with_type = [&]<typename T>() {
+    const auto kernel = input.in_channels == 32    ? project_groups<T, 32, Pass<T>>
+                        : input.in_channels == 64  ? project_groups<T, 64, Pass<T>>
+                        : input.in_channels == 128 ? project_groups<T, 128, Pass<T>>
+                                                   : project_groups<T, 256, Pass<T>>;
+    launch(kernel, grid, runtime, input, plan, typename Pass<T>::Arguments{arguments...});
+  };
+  if (input.y.dtype == DType::kFloat16) {
+    with_type.template operator()<Half>();
+  } else {
+    with_type.template operator()<BFloat16>();
+  }
+}
+
+}  // namespace
+
+bool has_projecting_kernel(const ProjectedGroups& input) {
+  const Groups& y = input.y;
+  const int64_t in = input.in_channels;
+  if (size_of(y.dtype) != 2 || !(in == 32 || in == 64 || in == 128 || in == 256)) return false;
+  if (y.groups == 0 || y.size % kRowsAtOnce != 0 || y.size > kPiece) return false;
+  if (y.channels == 0 || y.channels % kWarpChannels != 0) return false;
+  cudaFuncAttributes built;  // code for an older GPU may be running on this one
+  check_cuda(cudaFuncGetAttributes(&built, project_groups<BFloat16, 32, MomentsPass<BFloat16>>));
+  return built.ptxVersion >= 80 &&
+         shared_bytes(input, plan_for(input)) <= static_cast<size_t>(max_shared_bytes());
+}
+
+void projected_moments(const ProjectedGroups& input, const void* weight, void* moments, void* best,
+                       int16_t* slot, CudaRuntime& runtime) {
+  const Groups& y = input.y;
+  const Plan plan = plan_for(input);
+  const int teams = plan.stripes * plan.teams;
+  float* partial = runtime.scratch<float>(teams * 2 * y.channels);
+  run<MomentsPass>(input, plan, runtime, weight, moments, best, slot, partial);
+  finish_sums<2>(partial, teams, y.channels, runtime,
+                 MomentsTotal<float>{static_cast<float*>(moments), y.channels, y.groups * y.size});
+}
+
+void projected_backward(const ProjectedGroups& input, const Norm& norm, const PooledGradient& grad,
+                        const void* best, const void* sums, void* grad_y, CudaRuntime& runtime) {
+  run<BackwardPass>(input, plan_for(input), runtime, norm, grad, best, sums, grad_y);
+}
+
+}  // namespace layerzoo::batch_norm
