@@ -20,6 +20,7 @@ from layerzoo.training.stopping import stop_on_signals
 from layerzoo.training.world import World
 
 _GRACE_SECONDS = 5
+_PRELOADED = ["layerzoo.training.run", "layerzoo.models", "matplotlib.figure", "torch._dynamo"]
 
 
 def launch(entry: str, job: Any, ranks: list[World], *, isolate: bool = False) -> Failure | None:
@@ -27,7 +28,7 @@ def launch(entry: str, job: Any, ranks: list[World], *, isolate: bool = False) -
     if len(ranks) == 1 and not isolate:
         return _run(entry, job, ranks[0])
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["layerzoo.training.run"])
+    context.set_forkserver_preload(_PRELOADED)
     running: dict[Connection, Any] = {}
     with stop_on_signals():
         try:
@@ -55,6 +56,7 @@ def _run(entry: str, job: Any, world: World) -> Failure | None:
 def _rank(entry: str, job: Any, world: World, env: dict[str, str], parent: Connection) -> None:
     os.environ.clear()
     os.environ.update(env)
+    os.register_at_fork(after_in_child=parent.close)  # or a worker would hide this rank's death
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     failure = _run(entry, job, world)
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -4,6 +4,7 @@ import math
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,8 @@ class Feed:
     device: torch.device
     batch_size: int
     num_classes: int
+    on_exit: ExitStack
+    """Ends the workers."""
     num_workers: int = 0
     rank: int = 0
     world_size: int = 1
@@ -149,6 +152,12 @@ class _StreamReader:
             pin_memory=feed.device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from torch's global one
         )
+        feed.on_exit.callback(self._end_workers)
+
+    def _end_workers(self) -> None:
+        # Left to the garbage collector, each would hold the process up for five seconds.
+        if (iterator := getattr(self._loader, "_iterator", None)) is not None:
+            iterator._shutdown_workers()
 
     def read(self, batches: list[np.ndarray], key: tuple[int, ...]) -> Iterator[Batch]:
         """The clouds of `batches` in order, a batch at a time."""

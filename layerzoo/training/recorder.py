@@ -127,7 +127,10 @@ class Recorder(Callback):
         self._display.show(f"loss {scores[:, 0].mean():.4f}")
 
     def _diverged(self, trainer: Trainer) -> UserError:
-        kept = " The last good checkpoint is intact." if self._folder.last.exists() else ""
+        last = self._folder.last
+        kept = (
+            f" To start from the last good weights, add init_from={last}" if last.exists() else ""
+        )
         return UserError(
             f"Training diverged in epoch {trainer.current_epoch + 1}: the loss or the weights are "
             "NaN or infinite. Lower optimizer.lr, set trainer.gradient_clip_val=1, or use "

@@ -109,6 +109,7 @@ class _Session:
 
     def __init__(self, config: Config, world: World, signals: StopSignals) -> None:
         self._config, self._data = config, DataSettings.of(config["data"])
+        self._on_exit = contextlib.ExitStack()
         self._stop = StopOnSignals(signals)
         self.rank = Rank(config["trainer"], world)
         bar = self.rank.settings.enable_progress_bar
@@ -117,7 +118,7 @@ class _Session:
     @contextlib.contextmanager
     def running(self) -> Iterator["_Session"]:
         try:
-            with self.rank.running():
+            with self.rank.running(), self._on_exit:
                 yield self
         except (RuntimeError, MemoryError) as error:
             signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
@@ -192,7 +193,13 @@ class _Session:
     def _feed(self, task: Task) -> Feed:
         data, world, classes = self._data, self.rank.world, len(task.description.class_names)
         return Feed(
-            self.rank.device, data.batch_size, classes, data.num_workers, world.rank, world.size
+            self.rank.device,
+            data.batch_size,
+            classes,
+            self._on_exit,
+            data.num_workers,
+            world.rank,
+            world.size,
         )
 
 

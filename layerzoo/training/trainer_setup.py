@@ -60,8 +60,11 @@ class Rank:
         supplied = [*_FIXED, "callbacks", "logger", "plugins", "default_root_dir"]
         check_options("trainer", Trainer, self._arguments, supplied=supplied, also=own)
         self.settings, self.world = TrainerSettings(**settings), world
-        if self.settings.log_every_n_steps < 1:
-            raise UserError("trainer.log_every_n_steps must be 1 or more.")
+        for key in ("log_every_n_steps", "accumulate_grad_batches", "check_val_every_n_epoch"):
+            if (section.get(key, 1) or 0) < 1:
+                raise UserError(f"trainer.{key} must be 1 or more, got {section[key]}.")
+        if (section.get("gradient_clip_val") or 0) < 0:
+            raise UserError("trainer.gradient_clip_val must not be negative.")
         backend = self.settings.compile
         if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
             raise UserError(f"trainer.compile must be true, false or a backend, got {backend!r}.")

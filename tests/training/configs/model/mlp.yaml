@@ -1,0 +1,1 @@
+_target_: support.training_parts.PointMlp

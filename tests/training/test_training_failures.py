@@ -1,0 +1,121 @@
+import errno
+import os
+
+import filelock
+import pytest
+import torch
+from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
+from support.runs import TINY, history, weights
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ("sede=1", "Did you mean seed?"),
+        ("batch_size=4", "Did you mean data.batch_size?"),
+        ("+trainer.max_epoch=1", "Did you mean trainer.max_epochs?"),
+        ("data.batchsize=4", "Did you mean data.batch_size?"),
+        ("data.augment.jiter=0.1", "Did you mean data.augment.jitter?"),
+        ("model.widht=4", "Did you mean model.width?"),
+        ("optimizer.learning_rate=0.1", "Unknown key optimizer.learning_rate"),
+        ("loss.label_smothing=0.1", "Did you mean loss.label_smoothing?"),
+        ("scheduler=constant scheduler.min_lr=0", "Unknown key scheduler.min_lr"),
+        ("optimizer=sdg", "Did you mean sgd?"),
+        ("experiment=nothing", "There is no experiment=nothing"),
+        ("task=clasification", "Did you mean classification?"),
+        ("seed=one", "seed must be a whole number"),
+        ("seed.x=1", "seed is a single value"),
+        ("trainer.devices=two", "trainer.devices must be a positive number"),
+        ("trainer.devices=0", "trainer.devices must be a positive number"),
+        ("trainer.deterministic=no", "trainer.deterministic must be true or false"),
+        ("trainer.max_epochs=1.5", "trainer.max_epochs must be a whole number"),
+        ("trainer.max_epochs=0", "no step to train"),
+        ("trainer.precision=half", "bf16-mixed"),
+        ("trainer.compile=no", "trainer.compile must be"),
+        ("trainer.sync_batchnorm=yes", "true or false"),
+        ("trainer.num_nodes=2", "torchrun"),
+        ("trainer.accumulate_grad_batches=0", "accumulate_grad_batches"),
+        ("optimizer.lr=fast", "optimizer.lr must be a number"),
+        ("optimizer.lr=-1", "learning rate"),
+        ("data.batch_size=0", "data.batch_size must be 1 or more"),
+        ("data.val_fraction=1", "data.val_fraction must be"),
+        ("data.up_axis=up", "x or y or z"),
+        ("data.augment.scale=2", "a list of 2"),
+        ("loss.weight=[1,2]", "2 numbers, for 3 classes"),
+        ("loss.tasks=[reconstruction]", "loss=cross_entropy is for reconstruction"),
+        ("layer=neighbor_conv", "takes no layer"),
+        ("model._target_=nowhere.Net", "Can't import nowhere.Net"),
+        ("seed=1,2", "--multirun"),
+        ("seed", "key=value"),
+        ("data.names=[a,b", "Write a list as"),
+        ("optimizer.lr=${nothing}", "optimizer.lr"),
+        ("init_from=absent.ckpt", "absent.ckpt"),
+        ("data.labels=4", "has the label 3"),
+        ("data.labels=4 data.streamed=true data.num_workers=1", "has the label 3"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_nothing(tmp_path, monkeypatch, mistake, named):
+    monkeypatch.chdir(tmp_path)
+    assert named in refusal("train", *QUICK, *TINY, *mistake.split())
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_layers_options_are_checked(tmp_path):
+    message = refusal("train", *TINY_SHAPES, "layer.nonsense=1", f"output_dir={tmp_path}")
+    assert "Unknown key layer.nonsense" in message
+
+
+def test_resume_needs_a_run(tmp_path):
+    assert "no config.yaml" in refusal("train", f"resume={tmp_path}")
+    assert "output_dir" in refusal("train", "resume=auto")
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"), [("nan", "optimizer.lr"), ("memory", "data.batch_size")]
+)
+def test_a_failing_epoch_leaves_the_last_good_checkpoint(
+    tmp_path, monkeypatch, device, fault, named
+):
+    monkeypatch.setenv("FAULT", f"{fault}@6")
+    longer = "trainer.max_epochs=3", f"trainer.accelerator={device.type}"
+    message = refusal("train", f"output_dir={tmp_path}", *QUICK, *TINY, *longer)
+    assert named in message and ("GPU ran out" in message) == (
+        (fault, device.type) == ("memory", "cuda")
+    )
+    assert len(history(tmp_path)) == 1
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+def test_nan_ends_a_long_epoch_early(tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULT", "nan@1")
+    monkeypatch.setenv("BATCH_LOG", str(tmp_path / "log"))
+    refusal("train", f"output_dir={tmp_path}", *QUICK, *TINY, "data.train_size=1600")
+    assert len((tmp_path / "log0").read_text().splitlines()) == 50
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
+    train(tmp_path, *TINY)
+    before, fsync = weights(tmp_path), os.fsync
+
+    def fsync_small_files(descriptor):
+        if os.fstat(descriptor).st_size > 4096:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync_small_files)
+    message = refusal("train", f"resume={tmp_path}", "trainer.max_epochs=2")
+    assert "last.ckpt: No space left" in message and "Free some space" in message
+    assert os.listdir(tmp_path / "checkpoints") == ["last.ckpt"]
+    torch.testing.assert_close(weights(tmp_path), before, rtol=0, atol=0)
+
+
+def test_an_unwritable_folder_is_refused_before_training(tmp_path):
+    (tmp_path / "file").touch()
+    outcome = run_cli("train", f"output_dir={tmp_path / 'file/run'}", *QUICK, *TINY)
+    assert outcome.status == 2 and "another output_dir" in outcome.err and not outcome.out
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with filelock.FileLock(tmp_path / ".lock"):
+        message = refusal("train", f"output_dir={tmp_path}", "resume=auto", *QUICK, *TINY)
+    assert "Another run" in message
