@@ -1,5 +1,6 @@
 // Threads share out whole clouds where there are many, and otherwise each cloud's queries.
 // One query measures a leaf's points, or a node's boxes, a vector at a time.
+#include <cmath>
 #include <optional>
 
 #include "spatial/cpu_best.h"
@@ -10,6 +11,7 @@ namespace layerzoo::spatial {
 namespace {
 
 constexpr int kQueriesPerTask = 256;
+constexpr int kFewSlots = 4;
 
 // A search by index scans for as long as one point in this many is inside the ball.
 constexpr int kPointsPerHit = 32;
@@ -17,7 +19,7 @@ constexpr int kPointsPerHit = 32;
 // Where the methods took equal time on a Zen 5 core, on clouds of scanned objects.
 bool prefers_tree(const Search& search, int64_t queries, int64_t length) {
   if (search.method != SearchMethod::kAuto) return search.method == SearchMethod::kTree;
-  return search.by_index ? queries > 512 && length > 4096 : queries > 128 && length > 128;
+  return search.by_index ? queries > 512 && length > 1024 : queries > 128 && length > 128;
 }
 
 // Fills `distance`, and returns the lanes where it is at most `bound`.
@@ -44,11 +46,41 @@ void measure(const Node<T, D>& node, const Point<T, D>& query, T* distance) {
   }
 }
 
+template <typename T, int D>
+uint32_t lanes_before(const Leaf<T, D>& leaf, int index) {
+  uint32_t lanes = 0;
+#pragma omp simd reduction(| : lanes)
+  for (int i = 0; i < kLeafPoints; ++i) lanes |= uint32_t{leaf.index[i] < index} << i;
+  return lanes;
+}
+
+// Lanes that include the kCount lowest: no more is needed than the greatest of kCount minima.
+template <int kCount, typename T>
+uint32_t lowest_lanes(const T* distance) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;  // puts NaN past inf
+  Bits bound = 0;
+  for (int group = 0; group < kLeafPoints; group += kLeafPoints / kCount) {
+    Bits least = std::bit_cast<Bits>(kInfinity<T>);
+#pragma omp simd reduction(min : least)
+    for (int i = 0; i < kLeafPoints / kCount; ++i) {
+      const Bits bits = reinterpret_cast<const Bits*>(distance)[group + i];
+      least = bits < least ? bits : least;
+    }
+    bound = std::max(bound, least);
+  }
+  uint32_t lanes = 0;
+  for (int i = 0; i < kLeafPoints; i += kLanes<T>) {
+    lanes |= lanes_at_most<T>(vector_at(distance + i), std::bit_cast<T>(bound)) << i;
+  }
+  return lanes;
+}
+
 // Offers one query's candidates to `best`. Searching by index, all that is inside has rank 0.
 template <typename T, int D, typename Best, bool kByIndex>
 struct Walk {
   Point<T, D> query;
   int skipped;
+  int enough;  // so many candidates are sure to fill the slots
   T squared_radius;
   Best& best;
 
@@ -66,8 +98,12 @@ struct Walk {
   void visit(const Leaf<T, D>& leaf) {
     alignas(64) T distance[kLeafPoints];
     const T bound = kByIndex ? squared_radius : best.worst().rank;
-    const uint32_t lanes = measure(leaf, query, bound, distance);
+    uint32_t lanes = measure(leaf, query, bound, distance);
+    if (kByIndex && best.worst().rank == 0) lanes &= lanes_before(leaf, best.worst().index);
     if (lanes == 0) return;
+    if (!kByIndex && enough <= kFewSlots && std::popcount(lanes) > 2 * enough) {
+      lanes &= enough == 1 ? lowest_lanes<1>(distance) : lowest_lanes<kFewSlots>(distance);
+    }
     best.offer(lanes, [&](int lane) {
       const int index = leaf.index[lane];
       return Candidate<T>{index == skipped ? kInfinity<T> : rank(distance[lane]), index};
@@ -116,7 +152,8 @@ class CloudSearch {
         query_(static_cast<const T*>(search.query) + first_row_ * search.dimensions),
         points_(static_cast<const T*>(search.points) +
                 search.batch.start(cloud) * search.dimensions),
-        squared_radius_(search.squared_radius<T>()) {
+        squared_radius_(search.squared_radius<T>()),
+        farthest_inside_(squared_radius_ > 0 ? std::nextafter(squared_radius_, T{0}) : -1) {
     if (prefers_tree(search, queries_, length_)) {
       tree_.emplace(points_, length_, search.dimensions, runtime);
       if (search.by_index) lay_out(std::min<int64_t>(length_, int64_t{k_ + 1} * kPointsPerHit));
@@ -178,13 +215,14 @@ class CloudSearch {
     int found = 0, scanned = 0;
     for (const Leaf<T, D>& leaf : unsorted_) {
       alignas(64) T measured[kLeafPoints];
-      uint32_t lanes = measure(leaf, query, squared_radius_, measured);
+      uint32_t lanes = measure(leaf, query, farthest_inside_, measured);
+      if (skipped >= scanned && skipped - scanned < kLeafPoints)
+        lanes &= ~(1u << (skipped - scanned));
       for (; lanes != 0; lanes &= lanes - 1) {
         const int lane = std::countr_zero(lanes);
         index[found] = scanned + lane;
         distance[found] = measured[lane];
-        found += (measured[lane] < squared_radius_) & (scanned + lane != skipped);
-        if (found == k_) return found;
+        if (++found == k_) return found;
       }
       scanned += kLeafPoints;
       if (tree_ && found < scanned / kPointsPerHit) break;
@@ -195,7 +233,8 @@ class CloudSearch {
   template <bool kByIndex, typename Best>
   int select(const Point<T, D>& query, Best& best, int64_t* index, T* distance) const {
     best.reset({squared_radius_, 0});
-    Walk<T, D, Best, kByIndex> walk{query, skipped_by(query), squared_radius_, best};
+    Walk<T, D, Best, kByIndex> walk{query, skipped_by(query), k_ + search_.exclude_self,
+                                    squared_radius_, best};
     if (tree_) {
       walk.visit(*tree_, tree_->top_level(), 0);
     } else {
@@ -215,7 +254,7 @@ class CloudSearch {
   int64_t first_row_, queries_;
   int length_, k_;
   const T *query_, *points_;
-  T squared_radius_;
+  T squared_radius_, farthest_inside_;
   std::optional<CpuTree<T, D>> tree_;
   std::vector<Leaf<T, D>> unsorted_;
 };

@@ -40,10 +40,8 @@ class SortedBest {
   void offer(uint32_t lanes, const Source& candidate) {
     double keys[32];
     int count = 0;
-    for (const double worst = key(k_ - 1); lanes != 0; lanes &= lanes - 1) {
-      keys[count] = encode(candidate(std::countr_zero(lanes)));
-      count += keys[count] < worst;
-    }
+    for (; lanes != 0; lanes &= lanes - 1)
+      keys[count++] = encode(candidate(std::countr_zero(lanes)));
     insert_(list_, keys, count);
   }
 

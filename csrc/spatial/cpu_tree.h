@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <vector>
@@ -162,15 +163,15 @@ class CpuTree {
       P *a = begin + quarter, *b = a + quarter, *c = b + quarter;
       if (precedes(*b, *a)) std::swap(a, b);
       P* const median = precedes(*c, *a) ? a : precedes(*c, *b) ? c : b;
-      const T pivot = median->x[axis];
-      const int pivot_index = median->index;
       std::swap(*median, end[-1]);
       P* border = begin;
-      for (P* next = begin; next < end - 1; ++next) {
-        const T x = next->x[axis];
-        const bool lower = (x < pivot) | ((x == pivot) & (next->index < pivot_index));
-        std::swap(*next, *border);
-        border += lower;
+      for (P* block = begin; block < end - 1; block += 64) {
+        uint64_t lower = 0;
+        for (int i = std::min<ptrdiff_t>(end - 1 - block, 64); i-- > 0;) {
+          lower = 2 * lower + precedes(block[i], end[-1]);
+        }
+        for (; lower != 0; lower &= lower - 1)
+          swap_whole(block + std::countr_zero(lower), border++);
       }
       std::swap(*border, end[-1]);
       if (border < target) {
@@ -179,6 +180,15 @@ class CpuTree {
         end = border;
       }
     }
+  }
+
+  // std::swap moves the fields one by one, and a whole load of those then stalls.
+  static void swap_whole(Point<T, D>* a, Point<T, D>* b) {
+    char first[sizeof(*a)], second[sizeof(*b)];
+    std::memcpy(first, a, sizeof(first));
+    std::memcpy(second, b, sizeof(second));
+    std::memcpy(a, second, sizeof(second));
+    std::memcpy(b, first, sizeof(first));
   }
 
   void fill_leaves(Points points, const CpuRuntime& runtime) {
