@@ -80,14 +80,16 @@ struct Weights {
   }
 };
 
+struct MomentsArguments {
+  const void* weight;
+  void *moments, *best;
+  int16_t* slot;
+  float* partial;
+};
+
 template <typename T>
 struct MomentsPass {
-  struct Arguments {
-    const void* weight;
-    void *moments, *best;
-    int16_t* slot;
-    float* partial;
-  };
+  using Arguments = MomentsArguments;
   using Group = GroupScan<float, kV>;
   const Arguments& to;
   const int64_t channels, channel;
@@ -127,14 +129,16 @@ struct MomentsPass {
   }
 };
 
+struct BackwardArguments {
+  Norm norm;
+  PooledGradient grad;
+  const void *best, *sums;
+  void* grad_y;
+};
+
 template <typename T>
 struct BackwardPass {
-  struct Arguments {
-    Norm norm;
-    PooledGradient grad;
-    const void *best, *sums;
-    void* grad_y;
-  };
+  using Arguments = BackwardArguments;
   struct Fetched {
     Stored<T, kV> grad, best;
     Stored<int16_t, kV> slot;
@@ -272,23 +276,15 @@ size_t shared_bytes(const ProjectedGroups& input, const Plan& plan) {
   return kStages * plan.stage_groups * input.y.size * input.in_channels * 2;
 }
 
-// `arguments` initialises Pass<T>::Arguments.
-template <template <typename> typename Pass, typename... Arguments>
-void run(const ProjectedGroups& input, const Plan& plan, CudaRuntime& runtime,
-         Arguments... arguments) {
-  const Grid grid = {plan.stripes * plan.columns, kWarps * kWarp, shared_bytes(input, plan)};
-  const auto with_type = [&]<typename T>() {
-    const auto kernel = input.in_channels == 32    ? project_groups<T, 32, Pass<T>>
-                        : input.in_channels == 64  ? project_groups<T, 64, Pass<T>>
-                        : input.in_channels == 128 ? project_groups<T, 128, Pass<T>>
-                                                   : project_groups<T, 256, Pass<T>>;
-    launch(kernel, grid, runtime, input, plan, typename Pass<T>::Arguments{arguments...});
-  };
-  if (input.y.dtype == DType::kFloat16) {
-    with_type.template operator()<Half>();
-  } else {
-    with_type.template operator()<BFloat16>();
-  }
+template <typename T, typename Pass>
+void run(const ProjectedGroups& input, const Plan& plan, const typename Pass::Arguments& arguments,
+         CudaRuntime& runtime) {
+  const auto kernel = input.in_channels == 32    ? project_groups<T, 32, Pass>
+                      : input.in_channels == 64  ? project_groups<T, 64, Pass>
+                      : input.in_channels == 128 ? project_groups<T, 128, Pass>
+                                                 : project_groups<T, 256, Pass>;
+  launch(kernel, {plan.stripes * plan.columns, kWarps * kWarp, shared_bytes(input, plan)}, runtime,
+         input, plan, arguments);
 }
 
 }  // namespace
@@ -311,14 +307,18 @@ void projected_moments(const ProjectedGroups& input, const void* weight, void* m
   const Plan plan = plan_for(input);
   const int teams = plan.stripes * plan.teams;
   float* partial = runtime.scratch<float>(teams * 2 * y.channels);
-  run<MomentsPass>(input, plan, runtime, weight, moments, best, slot, partial);
+  const auto pass = y.dtype == DType::kFloat16 ? run<Half, MomentsPass<Half>>
+                                               : run<BFloat16, MomentsPass<BFloat16>>;
+  pass(input, plan, {weight, moments, best, slot, partial}, runtime);
   finish_sums<2>(partial, teams, y.channels, runtime,
                  MomentsTotal<float>{static_cast<float*>(moments), y.channels, y.groups * y.size});
 }
 
 void projected_backward(const ProjectedGroups& input, const Norm& norm, const PooledGradient& grad,
                         const void* best, const void* sums, void* grad_y, CudaRuntime& runtime) {
-  run<BackwardPass>(input, plan_for(input), runtime, norm, grad, best, sums, grad_y);
+  const auto pass = input.y.dtype == DType::kFloat16 ? run<Half, BackwardPass<Half>>
+                                                     : run<BFloat16, BackwardPass<BFloat16>>;
+  pass(input, plan_for(input), {norm, grad, best, sums, grad_y}, runtime);
 }
 
 }  // namespace layerzoo::batch_norm

@@ -48,13 +48,18 @@ class PlainLinearNorm(LinearNorm):
 
 class PlainEdgeConv(nn.EdgeConv):
     def forward(self, points: Tensor, features: Tensor, index: Tensor) -> Tensor:
-        neighbors = take(features, index)
-        own = features.unsqueeze(2).expand_as(neighbors)
-        edges, present = self.linear(torch.cat([neighbors - own, own], dim=-1)), index >= 0
+        present = index >= 0
         if present.all():
-            return F.leaky_relu(normalize(self.norm, edges), self.negative_slope).max(dim=2).values
+            edges = normalize(self.norm, self._edges(features, index))
+            return F.leaky_relu(edges, self.negative_slope, inplace=True).max(dim=2).values
+        edges = self._edges(features, index)
         edges = edges.index_put((present,), self.norm(edges[present]))
         return masked_max(F.leaky_relu(edges, self.negative_slope), present)
+
+    def _edges(self, features: Tensor, index: Tensor) -> Tensor:
+        neighbors = take(features, index)
+        own = features.unsqueeze(2).expand_as(neighbors)
+        return self.linear(torch.cat([neighbors - own, own], dim=-1))
 
 
 class PlainNeighborPool(nn.NeighborPool):
