@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from layerzoo import io
+from layerzoo.data.files import note
 from layerzoo.data.objects import sample_object
 from layerzoo.data.scenes.errors import about_file
 from layerzoo.data.scenes.pieces import Progress, voxel_probabilities
@@ -118,6 +119,8 @@ class Predictor:
         self, cloud: io.PointCloud, preprocessing: Preprocessing, progress: Progress | None
     ) -> Segmented:
         scene = prepare_scene(cloud, preprocessing.layout)[0]
+        for name in preprocessing.unfamiliar_fields(scene):
+            note(f"{name} is far outside its range in training, so labels may be poor")
         probabilities = voxel_probabilities(self.model, scene, preprocessing, self.device, progress)
         best, winner = probabilities.max(dim=-1)
         _require_finite(best)

@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -11,13 +12,23 @@ from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST
 
 _MOST_POINTS = 1_000_000
 _MOST_PIXELS = 900
+# By code. Those of LAS look as usual: ground brown, vegetation green, buildings red, water blue.
+_COLORS = (
+    *("lightsteelblue", "darkgray", "tan", "greenyellow", "limegreen", "forestgreen", "crimson"),
+    *("magenta", "gold", "dodgerblue", "saddlebrown", "dimgray", "pink", "darkorange", "yellow"),
+    *("blueviolet", "cyan", "navy", "teal", "olive"),
+)
 _TURN, _TILT = np.radians(30), np.radians(55)
 
 
 def preview_picture(
-    points: np.ndarray, labels: np.ndarray, class_names: list[str], up_axis: str, title: str
+    points: np.ndarray, labels: np.ndarray, classes: dict[str, int], up_axis: str, title: str
 ) -> bytes:
-    """A PNG of the points in their classes' colours. Those with label -1 are left out."""
+    """A PNG of the points, coloured by `labels`: indices into `classes`, which maps names to codes.
+
+    Label -1 hides a point, and the label after the last class marks it as kept.
+    """
+    class_names = [*classes, "kept as it was"]
     rows = np.flatnonzero(labels >= 0)
     shares = np.bincount(labels[rows], minlength=len(class_names)) / len(rows)
     if len(rows) > _MOST_POINTS:
@@ -29,8 +40,8 @@ def preview_picture(
     near = (abs(shown) <= (high - low).max()).all(axis=1)
     x, y, z = shown[near].T
 
-    palette = _palette(len(class_names))
-    shade = np.interp(z, np.quantile(z, [0.01, 0.99]), [0.7, 1.0])
+    palette = np.vstack([_palette(list(classes.values())), [0, 0, 0]])
+    shade = np.interp(z, np.quantile(z, [0.01, 0.99]), [0.75, 1.0])
     colors = palette[labels[rows[near]]] * shade[:, None]
     across, away = _rotated(x, y, _TURN)
     upward, nearness = _rotated(away, z, -_TILT)
@@ -56,10 +67,11 @@ def preview_picture(
     return stream.getvalue()
 
 
-def _palette(count: int) -> np.ndarray:
-    if count <= 20:
-        return colormaps["tab10" if count <= 10 else "tab20"](np.arange(count))[:, :3]
-    return colormaps["turbo"](np.linspace(0, 1, count))[:, :3]
+def _palette(codes: list[int]) -> np.ndarray:
+    if len(codes) > len(_COLORS):
+        return colormaps["turbo"](np.linspace(0.05, 1, len(codes)))[:, :3]
+    colors = to_rgba_array(_COLORS)[:, :3]
+    return colors[codes] if all(0 <= code < len(colors) for code in codes) else colors[: len(codes)]
 
 
 def _rotated(a: np.ndarray, b: np.ndarray, angle: float) -> tuple[np.ndarray, np.ndarray]:
@@ -69,7 +81,7 @@ def _rotated(a: np.ndarray, b: np.ndarray, angle: float) -> tuple[np.ndarray, np
 def _paint(x: np.ndarray, y: np.ndarray, nearness: np.ndarray, colors: np.ndarray) -> np.ndarray:
     """An image whose pixels show their nearest point, and are large enough to leave few gaps."""
     longest = max(np.ptp(x), np.ptp(y)) or 1.0
-    pixel = max(np.sqrt(2.5 * np.ptp(x) * np.ptp(y) / len(x)), longest / _MOST_PIXELS)
+    pixel = max(np.sqrt(3.5 * np.ptp(x) * np.ptp(y) / len(x)), longest / _MOST_PIXELS)
     column, row = ((x - x.min()) / pixel).astype(int), ((y - y.min()) / pixel).astype(int)
     image = np.ones((row.max() + 1, column.max() + 1, 3))
     order = np.argsort(nearness)

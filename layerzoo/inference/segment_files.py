@@ -71,6 +71,12 @@ def _segment_cloud(
 ) -> None:
     assert predictor.label_field and predictor.class_codes
     before = cloud.field_name(predictor.label_field) or cloud.field_name(field)
+    existing = cloud.field_name(field)
+    for name in filter(None, (before, existing)):
+        if cloud.fields[name].ndim != 1:
+            raise UserError(
+                f"its field {name!r} has several values a point, so it can't be a label"
+            )
     kept = np.zeros(len(cloud), dtype=bool)
     keep_codes = [] if before is None else list(options.keep_codes)
     if options.keep_codes and before is None:
@@ -97,15 +103,17 @@ def _segment_cloud(
     codes = result.codes.astype(np.result_type(result.codes, possible))
     if keep_codes:
         codes[kept] = cloud.fields[before][kept]
-    if (existing := cloud.field_name(field)) and (unplaced := result.labels < 0).any():
+    if existing and (unplaced := result.labels < 0).any():
         codes = np.where(unplaced, cloud.fields[existing], codes)
     labelled = cloud.with_field(field, codes)
     if options.confidence:
         labelled = labelled.with_field(_CONFIDENCE, np.where(kept, 0, result.confidence))
 
-    names = [*predictor.class_names, "kept"]
-    shown = np.where(kept & (result.labels >= 0), len(names) - 1, result.labels)
-    picture = preview_picture(cloud.points, shown, names, predictor.up_axis, printable(target.name))
+    classes = dict(zip(predictor.class_names, predictor.class_codes, strict=True))
+    shown = np.where(kept & (result.labels >= 0), len(classes), result.labels)
+    picture = preview_picture(
+        cloud.points, shown, classes, predictor.up_axis, printable(target.name)
+    )
     # The cloud comes last, because --skip-existing takes it to mean that all is there.
     try:
         with atomic_write(target.with_name(f"{target.name}.png")) as stream:

@@ -87,6 +87,14 @@ def test_labels_follow_the_order_of_the_file(segmenter, cloud, device):
     assert (predictor(shuffled).codes == cloud.fields["classification"][order]).mean() > 0.85
 
 
+def test_a_feature_in_another_unit_gets_a_note(segmenter, cloud, capsys):
+    predictor = Predictor(segmenter, device="cpu")
+    predictor(cloud)
+    assert not capsys.readouterr().err
+    predictor(cloud.with_field("intensity", cloud.fields["intensity"] * 16))
+    assert "intensity is far outside" in capsys.readouterr().err
+
+
 def test_unlabelled_files_unwritable_formats_and_points_without_a_position(
     segmenter, cloud, tmp_path, out
 ):

@@ -6,6 +6,7 @@ import torch
 from scipy import ndimage
 from support.scenes import GROUND, HOUSE, ORIGIN, village
 
+from layerzoo.data.scenes import terrain
 from layerzoo.data.scenes.grid import CROP_CELLS, Plan, thin
 from layerzoo.data.scenes.pieces import voxel_probabilities
 from layerzoo.data.scenes.preprocessing import Preprocessing, feature_moments, feature_scaling
@@ -46,7 +47,8 @@ def test_squares_hold_the_points_inside_them_and_cover_the_scene(extent):
     assert covered.all()
 
 
-def test_heights_are_above_the_opening_of_a_dense_raster():
+def test_heights_are_above_the_opening_of_a_dense_raster(monkeypatch):
+    monkeypatch.setattr(terrain, "_BLOCK", 700)
     points = RNG(0).uniform(0, (100, 70, 5), (3000, 3))
     plan, order = Plan.of(points, float(CROP_CELLS))
     z, cells = points[order, 2], plan.cells(np.arange(len(points)))

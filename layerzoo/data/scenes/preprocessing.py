@@ -49,6 +49,13 @@ class Preprocessing:
         features *= np.asarray(self.feature_gain, np.float32)
         return points, features.clip(-_FEATURE_LIMIT, _FEATURE_LIMIT)
 
+    def unfamiliar_fields(self, scene: Scene) -> list[str]:
+        """Fields whose values mostly lie far outside those of training, as in another unit."""
+        scaled = self.model_input(scene, np.linspace(0, len(scene.points) - 1, 1000).astype(int))[1]
+        clipped = (abs(scaled) == _FEATURE_LIMIT).mean(axis=0)
+        fields = zip(self.layout.features, clipped, strict=False)
+        return [name for name, share in fields if share > 0.5]
+
 
 def feature_moments(features: np.ndarray) -> np.ndarray:
     """Count, mean and variance of each channel's finite values, (3, C)."""

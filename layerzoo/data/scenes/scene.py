@@ -75,14 +75,15 @@ def prepare_scene(cloud: PointCloud, layout: Layout) -> tuple[Scene, np.ndarray]
     # One entry more, so that -1 stays -1.
     place = np.full(len(order) + 1, -1, dtype=np.min_scalar_type(-len(order) - 1))
     place[order] = np.arange(len(order))
-    voxel_of_point = place[voxel_of_point]
+    voxel_of_point, rows = place[voxel_of_point], rows.astype(np.min_scalar_type(len(cloud)))
+    del place, order  # A scan's memory peaks in what follows.
 
     features = np.empty((len(rows), len(fields) + HEIGHT_SCALES * layout.heights), np.float32)
     for channel, values in enumerate(fields):
         features[:, channel] = values[rows]
     if layout.heights:
         unit = layout.crop_size * _HEIGHT_UNIT
-        ground_heights(points[:, 2].copy(), plan, unit, out=features[:, len(fields) :])
+        ground_heights(points[:, 2], plan, unit, out=features[:, len(fields) :])
     return Scene(points, features, plan, voxel_of_point), rows
 
 
