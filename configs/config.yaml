@@ -1,6 +1,5 @@
 defaults:
   - _self_
-  - trainer: default
   - logger: csv
   - model: stack
   - layer: neighbor_conv
@@ -8,6 +7,7 @@ defaults:
   - optimizer: adamw
   - scheduler: cosine
   - data: shapes
+  - trainer: default
   - experiment: null
 
 seed: 0
@@ -15,6 +15,9 @@ output_dir: null # null: runs/<date>_<time>
 resume: null # a run folder, or auto to go on if output_dir holds a run
 init_from: null # a checkpoint to fine-tune
 task: auto # what the data is for, unless named here
+
+trainer:
+  max_epochs: 50 # here, so that a data file can set its own
 
 # Keys that every data source has. A source receives those that its function names.
 data:

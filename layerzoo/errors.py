@@ -10,7 +10,7 @@ class UserError(ValueError):
 
 def suggest(word: str, options: Iterable[str]) -> str:
     """A sentence that follows the report of an unknown name."""
-    known = sorted(options)
+    known = sorted(set(options))
     close = difflib.get_close_matches(word, known, n=1)
     if close:
         return f"Did you mean {close[0]}?"

@@ -1,5 +1,4 @@
-# Arguments of lightning.Trainer. Others, such as max_time, can be added.
-max_epochs: 10
+# Arguments of lightning.Trainer. Others, such as max_epochs, can be added.
 accelerator: auto
 devices: 1
 num_nodes: 1

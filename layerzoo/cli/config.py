@@ -77,6 +77,8 @@ class Catalog:
                 if group == "experiment":
                     raise UserError("A stored run can't take another experiment. Set single keys.")
                 config[group] = self.compose([override])[group]
+                if group == "trainer":  # the run's length is not a matter of that choice
+                    config[group]["max_epochs"] = stored[group].get("max_epochs")
                 config["choices"][group] = override.value
         _set_values(config, overrides)
         return _finish(config)
@@ -138,6 +140,8 @@ def _set_values(config: Config, overrides: Sequence[Override]) -> None:
 def _finish(config: Config) -> Config:
     """Check the top level, and make paths absolute so that the run resumes from anywhere."""
     known = (*_SETTINGS, *SECTIONS)
+    if "hydra" in config:
+        raise UserError("There are no hydra.* keys. Name a run's folder with output_dir=DIR.")
     for key in config.keys() - {*known, "choices"}:
         sections = {name: config.get(name) for name in SECTIONS}
         homes = [name for name, keys in sections.items() if isinstance(keys, dict) and key in keys]

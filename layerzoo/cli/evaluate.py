@@ -1,6 +1,7 @@
 """`layerzoo evaluate`: scores a checkpoint on a test set."""
 
 import argparse
+import os
 from pathlib import Path
 
 
@@ -42,7 +43,9 @@ def main(argv: list[str]) -> int:
     catalog = Catalog(options.config_dir)
     # Only the data comes from the run: its devices and loggers belong to the machine it ran on.
     config = Catalog().compose([])
-    config["data"] = stored.get("data")
+    config["data"] = data = dict(stored.get("data") or {})
+    if data.get("cache_dir") and not os.path.isdir(str(data["cache_dir"])):
+        data["cache_dir"] = None
     config["choices"]["data"] = stored.get("choices", {}).get("data")
     config = catalog.amend(config, overrides)
 

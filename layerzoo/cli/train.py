@@ -85,6 +85,10 @@ def _configure(catalog: Catalog, overrides: list[Override]) -> Config:
     if config["resume"] not in (None, "auto"):
         path = Path(config["resume"]).expanduser().absolute()
         folder = RunFolder(path.parents[1] if path.match("checkpoints/last.ckpt") else path)
+        if folder.path.is_file():
+            raise UserError(
+                f"resume takes a run folder. To start a new run from this file: init_from={path}"
+            )
         if given.get("output_dir") and Path(given["output_dir"]).resolve() != folder.path.resolve():
             raise UserError(
                 "A resumed run stays in its folder, so leave output_dir out. To start a new run "

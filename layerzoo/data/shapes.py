@@ -11,7 +11,7 @@ Random = np.random.Generator
 
 
 def load_shapes(
-    num_points: int = 256, train_size: int = 2000, test_size: int = 500, noise: float = 0.01
+    num_points: int = 128, train_size: int = 1280, test_size: int = 500, noise: float = 0.01
 ) -> Splits:
     """Ten kinds of surface, each cloud stretched, turned in any direction and made noisy."""
     if min(train_size, test_size) < 1:

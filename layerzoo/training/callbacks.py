@@ -1,4 +1,4 @@
-"""Small callbacks: signals, seeds, compilation and graphs, the test's progress."""
+"""Small callbacks: signals, seeds, limits, compilation and graphs, the test's progress."""
 
 from typing import Any
 
@@ -43,6 +43,31 @@ class SeedEachEpoch(Callback):
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         key = self._seed, trainer.current_epoch, trainer.global_rank
         torch.manual_seed(derive_seed(TORCH_RANDOMNESS, *key))
+
+
+class StopAtMaxSteps(Callback):
+    """Ends training as `max_time` does, so that a resumed run begins with a new epoch.
+
+    After its own `max_steps`, Lightning would fill up the cut epoch with that epoch's first batches.
+    """
+
+    def __init__(self, max_steps: int) -> None:
+        self._max_steps = max_steps
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.should_stop |= 0 < self._max_steps <= trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        self.on_train_start(trainer, module)
+
+
+class KeepScheduleInStep(Callback):
+    """Lightning doesn't step the scheduler after an epoch that a limit cut short."""
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        for config in trainer.lr_scheduler_configs:
+            for _ in range(config.scheduler.last_epoch, trainer.current_epoch):
+                config.scheduler.step()  # type: ignore[call-arg]
 
 
 class Accelerate(Callback):

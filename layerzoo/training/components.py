@@ -6,8 +6,8 @@ target and read the environment.
 """
 
 import functools
+import importlib
 import os
-import pkgutil
 import sys
 import typing
 from collections.abc import Callable, Collection, Mapping
@@ -57,7 +57,7 @@ def locate(section: str, spec: Mapping[str, Any], trust: Trust = None) -> Callab
     if trusted and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        target = pkgutil.resolve_name(name)
+        target = _import(name)
     except (ImportError, AttributeError) as error:
         raise UserError(
             f"Can't import {name}, the _target_ of {section}: {error}. Check the spelling; a "
@@ -123,6 +123,18 @@ def build_model(model: Spec, layer: Spec | None, trust: Trust = None) -> nn.Modu
     elif parameter is not None and parameter.default is parameter.empty:
         raise UserError(f"{model['_target_']} needs a layer. Add one, such as layer=neighbor_conv.")
     return factory("model", model, offered=offered, trust=trust)()
+
+
+def _import(name: str) -> Any:
+    # pkgutil.resolve_name would hide an ImportError from inside a submodule.
+    first, *rest = name.split(".")
+    found: Any = importlib.import_module(first)
+    for part in rest:
+        if hasattr(found, "__path__") and not hasattr(found, part):
+            found = importlib.import_module(f"{found.__name__}.{part}")
+        else:
+            found = getattr(found, part)
+    return found
 
 
 def _value(section: str, value: Any, hint: Any, trust: Trust) -> Any:

@@ -17,7 +17,14 @@ from layerzoo.data.loaders import EvaluationBatches, Feed, TrainingBatches
 from layerzoo.data.sets import EvaluationSamples, Samples, Splits
 from layerzoo.errors import UserError
 from layerzoo.training import report
-from layerzoo.training.callbacks import Accelerate, SeedEachEpoch, ShowTestProgress, StopOnSignals
+from layerzoo.training.callbacks import (
+    Accelerate,
+    KeepScheduleInStep,
+    SeedEachEpoch,
+    ShowTestProgress,
+    StopAtMaxSteps,
+    StopOnSignals,
+)
 from layerzoo.training.checkpoint import Checkpoint, read_checkpoint
 from layerzoo.training.components import Spec, factory, is_switched_off
 from layerzoo.training.data_setup import DataSettings, first_cloud, load_splits, with_classes
@@ -131,6 +138,12 @@ class _Session:
                 f"or data.num_points (now {self._data.num_points}), or set "
                 "trainer.precision=bf16-mixed."
             ) from error
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise UserError(
+                "BatchNorm can't train on one value a channel. Set data.batch_size to 2 or more."
+            ) from error
         finally:
             self.display.close()
 
@@ -156,11 +169,13 @@ class _Session:
         callbacks: list[Callback] = [
             self._stop,
             SeedEachEpoch(config["seed"]),
+            StopAtMaxSteps(rank.settings.max_steps),
+            KeepScheduleInStep(),
             Accelerate(task, rank, batches),
             recorder,
         ]
         trainer = rank.trainer(callbacks, _logger(config["logger"], folder))
-        epochs = _planned_epochs(trainer, len(batches))
+        epochs = _planned_epochs(trainer, len(batches), rank.settings.max_steps)
         # Under a loss scaler, a fused optimizer would hand scaled gradients to the clipping.
         fused = rank.device.type == "cuda" and rank.precision != "16-mixed"
         optimizers = functools.partial(
@@ -182,6 +197,7 @@ class _Session:
 
     def test(self, task: Task, samples: EvaluationSamples) -> dict[str, Any]:
         trainer = self.rank.trainer([self._stop, ShowTestProgress(self.display)])
+        task.results = {}
         with allow_tf32(False):
             trainer.test(task, EvaluationBatches(samples, self._feed(task)), verbose=False)
         return {
@@ -216,17 +232,17 @@ def _logger(spec: Spec, folder: RunFolder) -> Logger | None:
         ) from error
 
 
-def _planned_epochs(trainer: Trainer, batches: int) -> int:
+def _planned_epochs(trainer: Trainer, batches: int, max_steps: int) -> int:
     """Where the schedule ends."""
     limit = trainer.limit_train_batches
     batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
-    if batches < 1 or 0 in (trainer.max_epochs, trainer.max_steps):
+    if batches < 1 or 0 in (trainer.max_epochs, max_steps):
         raise UserError(
             "These trainer settings leave no step to train. To test a checkpoint, use "
             "`layerzoo evaluate`."
         )
     steps = math.ceil(batches / trainer.accumulate_grad_batches)
-    limits = trainer.max_epochs or -1, math.ceil(trainer.max_steps / steps)
+    limits = trainer.max_epochs or -1, math.ceil(max_steps / steps)
     return min((limit for limit in limits if limit > 0), default=1000)
 
 

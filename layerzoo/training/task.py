@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torchmetrics import MeanMetric, Metric, MetricCollection, SumMetric
+from torchmetrics import Metric, MetricCollection, SumMetric
 
 from layerzoo.data.loaders import Share
 from layerzoo.data.sets import Batch
@@ -44,7 +44,7 @@ class Task(LightningModule, ABC):
         super().__init__()
         self.model, self.loss, self.description = model, loss, description
         self.metrics = self.make_metrics()
-        self._mean_loss = MeanMetric(nan_strategy="disable").set_dtype(torch.float64)
+        self._total_loss = SumMetric(nan_strategy="disable").set_dtype(torch.float64)
         self._samples = SumMetric(nan_strategy="disable").set_dtype(torch.float64)
         self.step_function: LossFunction = self.loss_and_scores
         self.make_optimizers: Callable[[], Any] | None = None
@@ -107,7 +107,7 @@ class Task(LightningModule, ABC):
 
     def count(self, samples: int, mean_loss: Tensor) -> None:
         self._samples.update(samples)
-        self._mean_loss.update(mean_loss, samples)
+        self._total_loss.update(mean_loss.double() * samples)
 
     def validation_step(self, share: Share) -> None:
         if share.item is not None:
@@ -116,11 +116,12 @@ class Task(LightningModule, ABC):
                 self.evaluate(share.item)
 
     def on_validation_epoch_start(self) -> None:
-        for metric in (self.metrics, self._mean_loss, self._samples):
+        for metric in (self.metrics, self._total_loss, self._samples):
             metric.reset()
 
     def on_validation_epoch_end(self) -> None:
-        samples, loss = int(self._samples.compute()), float(self._mean_loss.compute())
+        samples = int(self._samples.compute())
+        loss = float(self._total_loss.compute()) / max(1, samples)
         self.results = {"samples": samples, **self.scores(), "loss": loss}
 
     def test_step(self, share: Share) -> None:

@@ -44,6 +44,7 @@ class TrainerSettings:
     sync_batchnorm: bool = False
     enable_progress_bar: bool = True
     log_every_n_steps: int = 50
+    max_steps: int = -1
     tf32: bool = False
     cuda_graphs: bool = False
     compile: bool | str = False
@@ -107,6 +108,8 @@ class Rank:
 
     def trainer(self, callbacks: list[Callback], logger: Logger | None = None) -> Trainer:
         arguments: dict[str, Any] = {"num_sanity_val_steps": 0, **self._arguments, **_FIXED}
+        if arguments.get("max_epochs") is None and self.settings.max_steps > 0:
+            arguments["max_epochs"] = -1
         try:
             trainer = Trainer(
                 strategy=self._strategy(),
@@ -145,7 +148,7 @@ class Rank:
     def _connect(self) -> None:
         world, backend = self.world, self._process_group_backend()
         os.environ.update(MASTER_ADDR=world.address, MASTER_PORT=str(world.port))
-        if "SLURM_PROCID" in os.environ and world.rank == 0 and world.size > 1:
+        if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and world.rank == 0:
             print(f"Waiting for {world.size} ranks. Several SLURM tasks need srun.", flush=True)
         device = self.device if backend == "nccl" else None
         dist.init_process_group(backend, rank=world.rank, world_size=world.size, device_id=device)

@@ -1,5 +1,6 @@
 import errno
 import os
+import sys
 
 import filelock
 import pytest
@@ -60,9 +61,19 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(tmp_path, monkeypatch, mi
     assert not list(tmp_path.glob("runs/*"))
 
 
-def test_a_layers_options_are_checked(tmp_path):
-    message = refusal("train", *TINY_SHAPES, "layer.nonsense=1", f"output_dir={tmp_path}")
-    assert "Unknown key layer.nonsense" in message
+def test_mistakes_with_the_default_model(tmp_path):
+    command = "train", *QUICK, *TINY_SHAPES, f"output_dir={tmp_path}"
+    assert "Did you mean layer.axis_channels?" in refusal(*command, "layer.axis_chanels=1")
+    assert "data.batch_size to 2" in refusal(*command, "data.batch_size=1")
+    assert "model.num_classes=3, but this run needs 10" in refusal(*command, "model.num_classes=3")
+
+
+def test_a_failed_import_inside_a_users_package_is_named(tmp_path, monkeypatch):
+    (tmp_path / "my_package").mkdir()
+    (tmp_path / "my_package/nets.py").write_text("import absent_dependency")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    assert "absent_dependency" in refusal("train", *TINY, "model._target_=my_package.nets.Net")
 
 
 def test_resume_needs_a_run(tmp_path):

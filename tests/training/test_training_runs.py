@@ -39,6 +39,8 @@ def test_default_run_learns_and_fills_its_folder(tmp_path, monkeypatch):
     points, labels, _ = load_shapes(64, 1, 50).test.clouds
     correct = model(points).argmax(dim=1) == labels
     assert result["test"]["accuracy"] == pytest.approx(correct.double().mean().item())
+    loss = torch.nn.functional.cross_entropy(model(points), labels)
+    assert result["test"]["loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert result["parameters"] == sum(p.numel() for p in model.parameters())
 
 
@@ -122,6 +124,15 @@ def test_a_finished_run_can_be_extended(tmp_path):
     rates = [row["lr"] for row in history(tmp_path / "stretched")]
     assert rates[2:] == [row["lr"] for row in history(tmp_path / "whole")][2:]
     assert "has done 4" in refusal("train", f"resume={tmp_path / 'same'}", "trainer.max_epochs=3")
+
+
+def test_a_run_cut_by_max_steps_goes_on_with_the_next_epoch(tmp_path):
+    schedule = "scheduler=step", "scheduler.step_size=1", "scheduler.gamma=0.5", "optimizer.lr=0.04"
+    train(tmp_path, *TINY, *schedule, "trainer.max_epochs=9", "trainer.max_steps=6")
+    for more in ("trainer.max_steps=6", "trainer.max_steps=10", "trainer.max_steps=11"):
+        assert run_cli("train", f"resume={tmp_path}", more).status == 0
+    rows = [(row["epoch"], row["step"], row["lr"]) for row in history(tmp_path)]
+    assert rows == [(1, 4, 0.04), (2, 6, 0.02), (3, 10, 0.01), (4, 11, 0.005)]
 
 
 def test_a_run_is_never_overwritten(tmp_path):
