@@ -1,6 +1,7 @@
 """LAS and LAZ, through laspy and lazrs."""
 
 import copy
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,13 +18,14 @@ _BLOCK_POINTS = 1_000_000  # A multiple of the usual LAZ chunk, so that every th
 _SMALLEST_HEADER, _RECORD_HEADER, _EXTENDED_RECORD_HEADER = 227, 54, 60
 _LONGEST_NAME = 32
 _INT32_MAX = 2**31 - 1
+_FIRST_PROCESS = os.getpid()
 
 
 def read(path: Path) -> PointCloud:
     size = path.stat().st_size
     with path.open("rb") as stream, _library_errors():
         _check_records(stream, size)
-        reader = laspy.open(stream, closefd=False)
+        reader = laspy.open(stream, closefd=False, laz_backend=_backend())
         header = reader.header
         _check_point_count(stream, header, size)
         parts = [part.array for part in reader.chunk_iterator(_BLOCK_POINTS)]
@@ -47,7 +49,12 @@ def write(stream: BinaryIO, cloud: PointCloud, suffix: str) -> None:
     with (
         _library_errors(),
         laspy.LasWriter(
-            stream, header, do_compress=suffix == ".laz", closefd=False, encoding_errors="ignore"
+            stream,
+            header,
+            do_compress=suffix == ".laz",
+            laz_backend=_backend(),
+            closefd=False,
+            encoding_errors="ignore",
         ) as writer,
     ):
         for start in range(0, len(cloud), _BLOCK_POINTS):
@@ -61,6 +68,13 @@ def write(stream: BinaryIO, cloud: PointCloud, suffix: str) -> None:
             writer.write_points(record)
         if header.evlrs:
             writer.write_evlrs(header.evlrs)
+
+
+def _backend() -> tuple[laspy.LazBackend, ...]:
+    """lazrs's threads don't survive a fork: a data loader's worker would wait for them forever."""
+    if os.getpid() != _FIRST_PROCESS:
+        return (laspy.LazBackend.Lazrs,)
+    return laspy.LazBackend.LazrsParallel, laspy.LazBackend.Lazrs
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import io as streams
+import multiprocessing
 
 import laspy
 import numpy as np
@@ -96,6 +97,17 @@ def test_relabelled_las_keeps_everything_else(tmp_path, monkeypatch, suffix, ver
     assert after.vlrs.get("WktCoordinateSystemVlr")[0].string == 'PROJCS["Lambert-93"]'
     assert [r.record_data for r in after.evlrs or []] == [b"sunny"] * (version == "1.4")
     assert "confidence" not in cloud.source.point_format.dimension_names
+
+
+def test_a_forked_worker_can_read_and_write_laz(tmp_path):
+    io.write(tmp_path / "a.laz", io.PointCloud(np.eye(3)))
+    worker = multiprocessing.get_context("fork").Process(
+        target=lambda: io.write(tmp_path / "b.laz", io.read(tmp_path / "a.laz")), daemon=True
+    )
+    worker.start()
+    worker.join(30)
+    assert worker.exitcode == 0
+    assert_same_cloud(io.read(tmp_path / "b.laz"), io.read(tmp_path / "a.laz"))
 
 
 def test_check_field_knows_what_a_format_holds(tmp_path):
