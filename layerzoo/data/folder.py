@@ -81,7 +81,7 @@ def _samples(
     finally:  # Neither a bad file nor an interruption costs the work done so far.
         _write_cache(cache, {keys[path]: sample for path, sample in samples.items()})
     if problems:
-        listed = "".join(f"\n  {problem}" for problem in problems[:_PROBLEMS_SHOWN])
+        listed = "".join(f"\n  {problem}" for problem in sorted(problems)[:_PROBLEMS_SHOWN])
         raise UserError(
             f"{len(problems)} of {len(paths)} files can't be used. Repair or remove them:{listed}"
         )

@@ -24,6 +24,8 @@ def sample_object(cloud: PointCloud, num_points: int) -> np.ndarray:
         rows = np.flatnonzero(finite)
         chosen = rng.choice(rows, min(num_points, len(rows)), replace=False)
         points = cloud.points[np.resize(chosen, num_points)]
+    # In two steps, or far from the origin the mean's rounding error would be scaled up.
+    points = points - points[0]
     points -= points.mean(axis=0)
     radius = np.linalg.norm(points, axis=1).max()
     return (points / (radius or 1.0)).astype(np.float32)
