@@ -1,0 +1,1 @@
+"""Other libraries' functions, with their signatures, layouts and padding, over `layerzoo.ops`."""

@@ -1,0 +1,39 @@
+"""Conversions that several adapters need."""
+
+import torch
+from torch import Tensor
+
+from layerzoo import ops
+from layerzoo.ops._checks import as_count, check_floats
+from layerzoo.ops._search import MAX_SPATIAL_DIMENSIONS, as_neighbors, checked_clouds, widened
+from layerzoo.ops.ball_query import as_radius
+from layerzoo.reference import knn as reference
+
+
+def first_in_ball(
+    query: Tensor,
+    points: Tensor,
+    radius: float,
+    k: int,
+    query_lengths: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> ops.Neighbors:
+    """`ops.ball_query`, or plain PyTorch in more dimensions than it takes."""
+    check_floats("points", points, "B", "N", "D")
+    if points.shape[2] <= MAX_SPATIAL_DIMENSIONS:
+        return ops.ball_query(
+            query, points, radius, k, query_lengths=query_lengths, lengths=lengths
+        )
+    query, points = widened(*checked_clouds(query, points, query_lengths, lengths))
+    options = as_radius(radius), as_count("k", k), True, query_lengths, lengths
+    found = reference.ball_query(query.detach(), points.detach(), *options)
+    return as_neighbors(query, points, *found)
+
+
+def int32_padded_with_zero(index: Tensor) -> Tensor:
+    return index.int().clamp_(min=0)
+
+
+def past_length(lengths: Tensor, size: int) -> Tensor:
+    """(B, size), true from `lengths[b]` on."""
+    return torch.arange(size, device=lengths.device) >= lengths.unsqueeze(1)

@@ -1,0 +1,42 @@
+"""Stands in for the chamfer extension of completion networks, and for kaolin's chamfer distance."""
+
+from torch import Tensor, nn
+
+from layerzoo import ops
+from layerzoo.compat._common import int32_padded_with_zero
+
+__all__ = ["chamfer_3DDist", "chamfer_distance"]
+
+
+class chamfer_3DDist(nn.Module):
+    """Each point's nearest neighbour in the other cloud."""
+
+    def forward(self, input1: Tensor, input2: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """(B, N, 3) and (B, M, 3) to squared distances (B, N) and (B, M), and int32 indices."""
+        index1, distance1 = ops.knn(input1, input2, 1)
+        index2, distance2 = ops.knn(input2, input1, 1)
+        return (
+            distance1.squeeze(2),
+            distance2.squeeze(2),
+            int32_padded_with_zero(index1.squeeze(2)),
+            int32_padded_with_zero(index2.squeeze(2)),
+        )
+
+
+def chamfer_distance(
+    p1: Tensor, p2: Tensor, w1: float = 1.0, w2: float = 1.0, squared: bool = True
+) -> Tensor:
+    """`w1` times the mean distance from `p1` to `p2`, plus `w2` times the reverse, as (B,)."""
+    if w1 == w2:
+        metric = "squared" if squared else "euclidean"
+        both = ops.chamfer_distance(p1, p2, metric=metric, reduction="none")
+        return both if w1 == 1 else w1 * both
+    return w1 * _mean_distance(p1, p2, squared) + w2 * _mean_distance(p2, p1, squared)
+
+
+def _mean_distance(query: Tensor, points: Tensor, squared: bool) -> Tensor:
+    distance = ops.knn(query, points, 1).squared_distance
+    if not squared:  # A root has no finite gradient at 0.
+        is_apart = distance > 0
+        distance = distance.where(is_apart, 1).sqrt().where(is_apart, 0)
+    return distance.mean(dim=(1, 2))
