@@ -48,7 +48,7 @@ class SeedEachEpoch(Callback):
 class StopAtMaxSteps(Callback):
     """Ends training as `max_time` does, so that a resumed run begins with a new epoch.
 
-    After its own `max_steps`, Lightning would fill up the cut epoch with that epoch's first batches.
+    After its own `max_steps`, Lightning would finish the cut epoch with batches already seen.
     """
 
     def __init__(self, max_steps: int) -> None:

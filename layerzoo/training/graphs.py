@@ -44,6 +44,9 @@ class GraphedLoss:
         for buffer, before in buffers:
             buffer.copy_(before)
 
+        # cuBLAS must take its workspace from the graph's own memory. One from the warm-up would
+        # be freed under the graph by whoever clears the workspaces next, as Lightning does.
+        torch._C._cuda_clearCublasWorkspaces()
         self._graph = torch.cuda.CUDAGraph()
         # Other threads, such as a loader's that pins memory, may use CUDA meanwhile.
         capture = torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local")
@@ -55,6 +58,7 @@ class GraphedLoss:
             self._gradients = [
                 g if g.stride() == p.stride() else torch.empty_like(p).copy_(g) for p, g in used
             ]
+        torch._C._cuda_clearCublasWorkspaces()
 
     def __call__(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         pairs = list(zip(self._inputs, inputs, strict=True))
