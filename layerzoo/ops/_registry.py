@@ -23,7 +23,8 @@ def define(
 
     Its first call on a device loads `library`, whose kernels then take over in the dispatcher, so
     later calls pay nothing and torch.compile never sees a build. Without native code, `reference`
-    runs. With no `backward`, the results carry no gradient.
+    runs. With no `backward`, the results carry no gradient. The returned function takes every
+    argument of the schema, by position.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.layerzoo, name).default
@@ -41,9 +42,41 @@ def define(
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     if backward is None:
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    else:
-        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
-    return op
+        return op
+    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
+    return _with_eager_shortcut(op, name, backward, setup_context)
+
+
+def _with_eager_shortcut(
+    op: Callable[..., Any],
+    name: str,
+    backward: Callable[..., Any],
+    setup_context: Callable[..., None] | None,
+) -> Callable[..., Any]:
+    """Calls `op` with the same gradient, but without the dispatcher's trip back into Python.
+
+    That trip takes longer than a small kernel does. Compiled and exported programs get `op` itself.
+    """
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            result = op(*arguments)
+        if setup_context is not None:
+            setup_context(ctx=ctx, inputs=arguments, output=result)
+        return result
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return op(*arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return function.apply(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    return call
 
 
 def refuse_second_derivative(subject: str) -> Callable[..., NoReturn]:
