@@ -14,7 +14,7 @@ from layerzoo.interop._arguments import call
 class Bridge(ABC):
     """Converts between one device's tensors and its array library, with grad mode off."""
 
-    array_types: tuple[type, ...]
+    array_types: tuple[type[Any], ...]
     array_name: str
 
     @abstractmethod
@@ -56,7 +56,7 @@ class NumpyBridge(Bridge):
 
     def to_array(self, tensor: Tensor) -> numpy.ndarray:
         array = tensor.numpy()
-        array.setflags(False)  # read-only
+        array.setflags(write=False)
         return array
 
     def to_tensor(self, array: Any, inputs: Sequence[Any]) -> Tensor:

@@ -91,7 +91,7 @@ def _add_to_winners(grad: Any, winner: Any) -> Any:
     clouds, points, channels = grad.shape
     total = numpy.zeros_like(grad)
     if isinstance(grad, numpy.ndarray):
-        cloud, _, channel = numpy.indices(grad.shape, sparse=True)
+        cloud, _, channel = numpy.ogrid[:clouds, :1, :channels]
         numpy.add.at(total, (cloud, winner, channel), numpy.where(winner >= 0, grad, 0))
     elif torch.are_deterministic_algorithms_enabled():
         _kernel("add_in_order")(grad, winner, points, channels, total, size=clouds * channels)

@@ -90,7 +90,15 @@ def test_an_index_out_of_range_is_a_device_side_assertion():
     assert done.returncode != 0 and "index is out of range" in done.stdout + done.stderr
 
 
-def test_trains(device, tmp_path):
+@pytest.mark.parametrize(
+    ("accelerator", "trainer"),
+    [
+        ("cpu", "default"),
+        pytest.param("cuda", "default", marks=pytest.mark.cuda),
+        pytest.param("cuda", "fast", marks=pytest.mark.cuda),
+    ],
+)
+def test_trains(accelerator, trainer, tmp_path):
     result = train(
         tmp_path / "run",
         *TINY_SHAPES,
@@ -98,6 +106,7 @@ def test_trains(device, tmp_path):
         "data.train_size=160",
         "data.test_size=80",
         "trainer.max_epochs=3",
-        f"trainer.accelerator={device.type}",
+        f"trainer={trainer}",
+        f"trainer.accelerator={accelerator}",
     )
     assert result["test"]["accuracy"] > 0.3
