@@ -112,10 +112,11 @@ class Catalog:
 
 
 def _normalised(name: str, path: Path) -> str:
+    """The file's text, with its `# @package` line first: Hydra misses one below a comment."""
     text = read_text(path)
-    if name.startswith("experiment/") and "@package" not in text:
-        return f"# @package _global_\n{text}"
-    return text
+    if package := re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE):
+        return text if package.start() == 0 else f"# @package {package[1]}\n{text}"
+    return f"# @package _global_\n{text}" if name.startswith("experiment/") else text
 
 
 def _set_values(config: Config, overrides: Sequence[Override]) -> None:

@@ -43,7 +43,7 @@ class Task(LightningModule, ABC):
     def __init__(self, model: nn.Module, loss: nn.Module, description: Description) -> None:
         super().__init__()
         self.model, self.loss, self.description = model, loss, description
-        self.metrics = self.make_metrics()
+        self.metrics: Any = self.make_metrics()
         self._total_loss = SumMetric(nan_strategy="disable").set_dtype(torch.float64)
         self._samples = SumMetric(nan_strategy="disable").set_dtype(torch.float64)
         self.step_function: LossFunction = self.loss_and_scores

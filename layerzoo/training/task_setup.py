@@ -61,6 +61,7 @@ def start_from(checkpoint: Checkpoint, task: Task) -> str:
     """Load the weights that match, and say which were skipped."""
     before, now = checkpoint.description, task.description
     stored, own = checkpoint.weights(), task.model.state_dict()
+    new_head: str | None
     if before.task != now.task:
         new_head, reason = "head.", "the task differs"
     elif before.class_names != now.class_names:

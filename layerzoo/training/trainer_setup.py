@@ -154,7 +154,7 @@ class Rank:
         dist.init_process_group(backend, rank=world.rank, world_size=world.size, device_id=device)
 
     def _precision(self) -> Any:
-        precision = self.settings.precision
+        precision: Any = self.settings.precision
         if precision == "auto":
             fast = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (
                 8,

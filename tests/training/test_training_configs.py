@@ -71,7 +71,7 @@ def test_sweeps_expand_as_in_hydra():
 def test_a_users_files_come_first_however_they_were_saved(tmp_path, encoding):
     files = {
         "optimizer/adamw.yml": "_target_: torch.optim.AdamW\nlr: 1e-5  # réglé\n",
-        "data/mine.yaml": "# @package _global_\ndata:\n  _target_: my.data\nseed: 5\n",
+        "data/mine.yaml": "# Mine\n# @package _global_\ndata:\n  _target_: my.data\nseed: 5\n",
         "experiment/mine.yaml": "defaults:\n  - override /data: mine\ntrainer:\n  max_epochs: 3\n",
     }
     for name, text in files.items():
