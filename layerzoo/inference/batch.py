@@ -78,10 +78,10 @@ def for_each(inputs: list[Input], work: Callable[[Input], str]) -> int:
             failed += 1
             print(f"error: {error}", file=sys.stderr, flush=True)
         else:
-            print(printable(f"{item.path}: {outcome}"), flush=True)
+            print(printable(f"{item.path}: {outcome}", sys.stdout.encoding or "utf-8"), flush=True)
     return failed
 
 
-def printable(text: str) -> str:
-    """A file name may hold bytes that are no text."""
-    return text.encode(errors="backslashreplace").decode()
+def printable(text: str, encoding: str = "utf-8") -> str:
+    """A file name may hold bytes that are no text, and a terminal may lack some letters."""
+    return text.encode(encoding, errors="backslashreplace").decode(encoding)

@@ -70,41 +70,21 @@ def _segment_cloud(
     predictor: Predictor, cloud: io.PointCloud, target: Path, field: str, options: LabelOptions
 ) -> None:
     assert predictor.label_field and predictor.class_codes
-    before = cloud.field_name(predictor.label_field) or cloud.field_name(field)
-    existing = cloud.field_name(field)
-    for name in filter(None, (before, existing)):
-        if cloud.fields[name].ndim != 1:
-            raise UserError(
-                f"its field {name!r} has several values a point, so it can't be a label"
-            )
-    kept = np.zeros(len(cloud), dtype=bool)
-    keep_codes = [] if before is None else list(options.keep_codes)
-    if options.keep_codes and before is None:
-        note(f"{target.name} has no {predictor.label_field} yet, so --keep-classes keeps nothing")
-    elif keep_codes:
-        kept = np.isin(cloud.fields[before], keep_codes)
-        keep_codes = np.unique(cloud.fields[before][kept]).astype(np.int64).tolist()
-    possible = compact_codes([*predictor.class_codes, *keep_codes])
+    existing = _label_values(cloud, field)
+    kept, kept_codes = _kept_points(cloud, [predictor.label_field, field], options.keep_codes)
+    possible = compact_codes([*predictor.class_codes, *np.unique(kept_codes).tolist()])
     try:
         io.check_field(target, cloud, field, possible)
         if options.confidence:
-            io.check_field(target, cloud, _CONFIDENCE, np.float32([0.5]))
+            io.check_field(target, cloud, _CONFIDENCE, np.float32(0.5))
     except io.FileFormatError as error:
         raise UserError(f"can't write {error}. --field puts the labels elsewhere") from error
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(escape(printable(target.name)), total=None)
-        result = predictor(
-            cloud, progress=lambda done, n: bar.update(task, completed=done, total=n)
-        )
-    assert isinstance(result, Segmented)
-
+    result = _predict_with_bar(predictor, cloud, printable(target.name))
     codes = result.codes.astype(np.result_type(result.codes, possible))
-    if keep_codes:
-        codes[kept] = cloud.fields[before][kept]
-    if existing and (unplaced := result.labels < 0).any():
-        codes = np.where(unplaced, cloud.fields[existing], codes)
+    codes[kept] = kept_codes
+    if existing is not None and (unplaced := result.labels < 0).any():
+        codes = np.where(unplaced, existing, codes)
     labelled = cloud.with_field(field, codes)
     if options.confidence:
         labelled = labelled.with_field(_CONFIDENCE, np.where(kept, 0, result.confidence))
@@ -121,3 +101,32 @@ def _segment_cloud(
         io.write(target, labelled)
     except OSError as error:
         raise UserError(f"can't write {target}: {error.strerror}") from error
+
+
+def _label_values(cloud: io.PointCloud, field: str) -> np.ndarray | None:
+    name = cloud.field_name(field)
+    if name and cloud.fields[name].ndim != 1:
+        raise UserError(f"its field {name!r} has several values a point, so it can't be a label")
+    return cloud.fields[name] if name else None
+
+
+def _kept_points(
+    cloud: io.PointCloud, fields: list[str], codes: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which points have one of `codes`, in the first of `fields` that exists, and their codes."""
+    if codes:
+        for field in fields:
+            if (values := _label_values(cloud, field)) is not None:
+                kept = np.isin(values, codes)
+                return kept, values[kept].astype(np.int64)
+        note(f"the next file has no {fields[0]} yet, so --keep-classes keeps nothing in it")
+    return np.zeros(len(cloud), dtype=bool), np.zeros(0, dtype=np.int64)
+
+
+def _predict_with_bar(predictor: Predictor, cloud: io.PointCloud, name: str) -> Segmented:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(escape(name), total=None)
+        result = predictor(cloud, progress=lambda i, n: bar.update(task, completed=i, total=n))
+    assert isinstance(result, Segmented)
+    return result
