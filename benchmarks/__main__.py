@@ -118,7 +118,7 @@ def main() -> None:
     if options.docs:
         report.update_page(DOCS / "performance.md", results)
         if results["device_type"] == "cuda":
-            report.draw_chart(DOCS / "speed-ups.png", results)
+            report.draw_chart(DOCS / "images" / "speed-ups.png", results)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The code blocks of the guide to writing a layer."""
+"""The code blocks of the manual."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def blocks(language):
-    text = (ROOT / "docs" / "own-layers.md").read_text()
+def blocks(language, page="docs/own-layers.md"):
+    text = (ROOT / page).read_text()
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)

@@ -1,0 +1,78 @@
+"""Released names keep working, so public_api.txt changes only by additions.
+
+`python tests/test_public_api.py` writes it anew.
+"""
+
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+PINNED = Path(__file__).with_name("public_api.txt")
+PACKAGES = ["ops", "nn", "models", "interop", "io", "data", "native", "inference"]
+ADAPTERS = ["chamfer", "pointnet2_ops", "pytorch3d", "torch_cluster"]
+MODULES = [
+    "layerzoo",
+    *(f"layerzoo.{name}" for name in PACKAGES),
+    *(f"layerzoo.compat.{name}" for name in ADAPTERS),
+]
+
+
+def signature(value):
+    if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+        return ""
+    found = inspect.signature(value)
+    bare = [parameter.replace(annotation=found.empty) for parameter in found.parameters.values()]
+    text = str(found.replace(parameters=bare, return_annotation=found.empty))
+    return re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", text)
+
+
+def exports():
+    for module in map(importlib.import_module, MODULES):
+        for name in sorted(module.__all__):
+            yield module.__name__, name, getattr(module, name)
+
+
+def op_names():
+    return sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("layerzoo::"))
+
+
+def public_api():
+    lines = []
+    for module, name, value in exports():
+        lines.append(f"{module}.{name}{signature(value)}")
+        if inspect.isclass(value) and issubclass(value, torch.nn.Module):
+            lines.append(f"{module}.{name}.forward{signature(value.forward)}")
+    return lines + [str(torch._C._get_schema(name, "")) for name in op_names()]
+
+
+def test_names_signatures_and_schemas_are_pinned():
+    assert public_api() == PINNED.read_text().splitlines()
+
+
+def test_the_api_page_lists_every_name_with_its_true_signature():
+    page = (PINNED.parents[1] / "docs" / "api.md").read_text()
+    for module, name, value in exports():
+        if not module.startswith("layerzoo.compat"):
+            assert f"`{name}`" in page or f"`{name}{signature(value)}`" in page, name
+
+
+def test_imports_are_light_and_ops_registers_every_schema():
+    script = """
+import sys, layerzoo
+assert not {"torch", "numpy"} & set(sys.modules)
+import torch, layerzoo.ops
+print(*sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("layerzoo::")))
+import layerzoo.nn, layerzoo.models
+assert not {"lightning", "hydra", "cupy"} & set(sys.modules)
+"""
+    registered = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert registered == re.findall(r"^layerzoo::\w+", PINNED.read_text(), re.MULTILINE)
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(public_api()) + "\n")
