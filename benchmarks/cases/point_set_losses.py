@@ -58,14 +58,16 @@ def chamfer_case(setup: Setup, name: str) -> Case:
     upstream = [x.new_tensor(x.numel())]
     ours = as_call(chamfer_distance, x, y, upstream=upstream)
     rivals = {
-        "KeOps": partial(keops_chamfer, x, y, upstream),
-        "PyTorch3D": partial(pytorch3d_chamfer, x, y, upstream),
+        "pykeops": partial(keops_chamfer, x, y, upstream),
+        "pytorch3d": partial(pytorch3d_chamfer, x, y, upstream),
     }
     if name == "objects":  # the others' distance matrices take tens of gigabytes
         rivals[EAGER] = partial(as_call, dense_chamfer, x, y, upstream=upstream)
     expected = as_call(chamfer_from_knn, x, y, upstream=upstream)
     check = agrees_with(ours, expected, rtol=1e-4, atol=1e-4)
-    return Case("chamfer_distance + backward", name, ours, check, rivals)
+    # What autograd itself costs on this host, which is most of the time for small clouds.
+    baselines = {"x.sum() + backward": as_call(torch.sum, x, upstream=upstream)}
+    return Case("chamfer_distance + backward", name, ours, check, rivals, baselines)
 
 
 def sinkhorn_case(setup: Setup) -> Case:
@@ -82,7 +84,7 @@ def sinkhorn_case(setup: Setup) -> Case:
         )
 
     rivals = {
-        f"GeomLoss {backend}": partial(geomloss_sinkhorn, backend, x, y, upstream)
+        f"geomloss {backend}": partial(geomloss_sinkhorn, backend, x, y, upstream)
         for backend in ("tensorized", "online")
     }
     ours = as_call(sinkhorn_divergence, x, y, upstream=upstream)

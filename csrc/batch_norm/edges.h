@@ -66,11 +66,15 @@ struct EdgeMoments : LoopStep<T, V, 3, 4> {
       int64_t neighbor[kAhead];
       bool is_point[kAhead];
       Stored<T, V> u[kAhead];
-      LZ_EACH(i, kAhead) neighbor[i] = first + i < slots ? y.index[point * slots + first + i] : -1;
       LZ_EACH(i, kAhead) {
-        is_point[i] = static_cast<uint64_t>(neighbor[i]) < static_cast<uint64_t>(y.points);
-        if (!is_point[i] && neighbor[i] != -1) stray = neighbor[i];
-        u[i] = load<T, V>(cloud, (is_point[i] ? neighbor[i] : 0) * stride + channel);
+        neighbor[i] = whole_index(y.index, point * slots + (first + i < slots ? first + i : first));
+      }
+      LZ_EACH(i, kAhead) {
+        const bool fits = static_cast<uint64_t>(neighbor[i]) < static_cast<uint64_t>(y.points);
+        if (!fits && neighbor[i] != -1) stray = neighbor[i];
+        is_point[i] = fits && first + i < slots;
+        u[i] =
+            load<T, V>(cloud, (fits ? static_cast<uint32_t>(neighbor[i]) : 0) * stride + channel);
       }
       LZ_EACH(i, kAhead) {
         if (is_point[i]) scan.add(u[i], first + i, pivot, pooling.direction);

@@ -26,11 +26,6 @@ constexpr bool kOnGpu = true;
 constexpr bool kOnGpu = false;
 #endif
 
-template <typename T, int V>
-constexpr size_t kLaneAlignment = !kOnGpu              ? alignof(T)
-                                  : sizeof(T) * V < 16 ? sizeof(T) * V
-                                                       : 16;
-
 // What a T is computed as.
 template <typename T>
 using Value = std::conditional_t<std::is_same_v<T, int16_t>, int, Wide<T>>;
@@ -44,7 +39,7 @@ struct Lanes {
 
 // Lanes as they lie in memory.
 template <typename T, int V, bool kPaired = kOnGpu && sizeof(T) == 2 && V % 2 == 0>
-struct alignas(kLaneAlignment<T, V>) Stored {
+struct Stored {
   T values[V];
 
   LZ_INLINE Value<T> operator[](int i) const { return static_cast<Value<T>>(values[i]); }
@@ -56,7 +51,7 @@ struct alignas(kLaneAlignment<T, V>) Stored {
 #ifdef __CUDACC__
 // Two 16-bit values share a register, and are rounded by one instruction.
 template <typename T, int V>
-struct alignas(kLaneAlignment<T, V>) Stored<T, V, true> {
+struct Stored<T, V, true> {
   uint32_t words[V / 2];
 
   LZ_INLINE Value<T> operator[](int i) const {
@@ -93,18 +88,36 @@ struct alignas(kLaneAlignment<T, V>) Stored<T, V, true> {
 };
 #endif
 
+#ifdef __CUDA_ARCH__
+// The compiler moves only its own vector types in one instruction.
+template <size_t kBytes>
+using Word = std::conditional_t<
+    kBytes % 16 == 0, uint4,
+    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
+template <typename W>
+__device__ __forceinline__ void store_word(W* destination, const W& word) {
+  *destination = word;
+}
+
+// Left to itself, it splits this one into four.
+__device__ __forceinline__ void store_word(uint4* destination, const uint4& word) {
+  asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_global(destination)),
+               "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
+}
+#endif
+
 // The array must not be written by the same kernel.
 template <typename T, int V>
 LZ_INLINE Stored<T, V> load(const void* array, int64_t offset) {
   const T* source = static_cast<const T*>(array) + offset;
   Stored<T, V> stored;
 #ifdef __CUDA_ARCH__
-  if constexpr (sizeof(stored) == 16) {
-    const uint4 bits = __ldg(reinterpret_cast<const uint4*>(source));
-    memcpy(static_cast<void*>(&stored), &bits, sizeof(bits));
-  } else {
-    stored = *reinterpret_cast<const Stored<T, V>*>(source);
-  }
+  using W = Word<sizeof(stored)>;
+  W words[sizeof(stored) / sizeof(W)];
+  LZ_EACH(i, int{sizeof(stored) / sizeof(W)})
+  words[i] = __ldg(reinterpret_cast<const W*>(source) + i);
+  memcpy(static_cast<void*>(&stored), words, sizeof(stored));
 #else
   memcpy(static_cast<void*>(&stored), source, sizeof(stored));
 #endif
@@ -113,9 +126,31 @@ LZ_INLINE Stored<T, V> load(const void* array, int64_t offset) {
 
 template <typename T, int V>
 LZ_INLINE void store(void* array, int64_t offset, const Lanes<Value<T>, V>& lanes) {
+  T* destination = static_cast<T*>(array) + offset;
   Stored<T, V> stored;
   stored.assign(lanes);
-  *reinterpret_cast<Stored<T, V>*>(static_cast<T*>(array) + offset) = stored;
+#ifdef __CUDA_ARCH__
+  using W = Word<sizeof(stored)>;
+  W words[sizeof(stored) / sizeof(W)];
+  memcpy(words, &stored, sizeof(stored));
+  LZ_EACH(i, int{sizeof(stored) / sizeof(W)}) {
+    store_word(reinterpret_cast<W*>(destination) + i, words[i]);
+  }
+#else
+  memcpy(static_cast<void*>(destination), &stored, sizeof(stored));
+#endif
+}
+
+// The low half of indices[i]. Without a branch on their type, a GPU overlaps several such loads.
+LZ_INLINE int32_t low_word(const Indices& indices, int64_t i) {
+  return static_cast<const int32_t*>(indices.data)[i << indices.is_64_bit];
+}
+
+// indices[i], also without a branch.
+LZ_INLINE int64_t whole_index(const Indices& indices, int64_t i) {
+  const int32_t* words = static_cast<const int32_t*>(indices.data) + (i << indices.is_64_bit);
+  const int32_t low = words[0], high = words[indices.is_64_bit];
+  return int64_t{indices.is_64_bit ? high : low >> 31} << 32 | static_cast<uint32_t>(low);
 }
 
 // Division by a fixed number as one multiplication; exact while dividend * divisor < 2^64.

@@ -17,6 +17,9 @@ constexpr int kWarps = 8, kWarpChannels = 32, kV = 4;
 constexpr int kRowsAtOnce = 16;  // two matrix tiles of 8
 constexpr int kStages = 4, kStageBytes = 16 * 1024;
 
+// On a multiprocessor: wider weights need the registers of two blocks.
+LZ_INLINE constexpr int resident_blocks(int in_channels) { return in_channels <= 64 ? 2 : 1; }
+
 using Row = Lanes<float, kV>;
 
 // A block is `teams` of `team_warps` warps. A team takes a group, and its warps split the channels.
@@ -193,7 +196,7 @@ __device__ __forceinline__ int staged_at(int vector) {
 }
 
 template <typename T, int kIn, typename Pass>
-__global__ void __launch_bounds__(kWarps* kWarp, kIn <= 128 ? 2 : 1)
+__global__ void __launch_bounds__(kWarps* kWarp, resident_blocks(kIn))
     project_groups(ProjectedGroups input, Plan plan,
                    const __grid_constant__ typename Pass::Arguments arguments) {
 #if __CUDA_ARCH__ >= 800
@@ -266,7 +269,7 @@ Plan plan_for(const ProjectedGroups& input) {
   const int warps = y.channels / kWarpChannels, team_warps = std::gcd(warps, kWarps);
   const int teams = kWarps / team_warps, columns = warps / team_warps;
   const int rounds = std::max<int>(1, kStageBytes / (teams * y.size * input.in_channels * 2));
-  const int blocks = multiprocessors() * (input.in_channels <= 128 ? 2 : 1);
+  const int blocks = multiprocessors() * resident_blocks(input.in_channels);
   const int stripes =
       std::min<int64_t>(ceil_div(y.groups, teams * rounds), ceil_div(blocks, columns));
   return {team_warps, teams, teams * rounds, columns, stripes};

@@ -66,22 +66,26 @@ __global__ void place_readers(Edges y, Divisor per_cloud, Divisor per_point, uin
       reader_of(edge - cloud * edges, y.slots, per_point);
 }
 
-// The whole sort for a cloud whose counts fit in shared memory, by one block.
+// The whole sort for clouds whose counts fit in shared memory. Scattered stores are what takes the
+// time, so each of a cloud's `shares` blocks counts everything, and places a range of the lists.
 __global__ void __launch_bounds__(kScanThreads)
-    reverse_small_clouds(Edges y, Divisor per_point, uint64_t* ends, Reader* readers) {
+    reverse_small_clouds(Edges y, int shares, Divisor per_point, uint64_t* ends, Reader* readers) {
   constexpr int kAhead = 8;
   int* cursors = dynamic_shared<int>();
   const int points = y.points, edges = y.points * y.slots;
-  const int64_t first_edge = int64_t{blockIdx.x} * edges;
+  const int64_t cloud = blockIdx.x / shares, first_edge = cloud * edges;
+  const int share = blockIdx.x % shares;
+  const int own_begin = share * points / shares, own_end = (share + 1) * points / shares;
   const auto for_edges = [&](const auto& visit) {
     for (int first = threadIdx.x; first < edges; first += kAhead * kScanThreads) {
       int64_t neighbor[kAhead];
       LZ_EACH(i, kAhead) {
         const int edge = first + i * kScanThreads;
-        neighbor[i] = edge < edges ? y.index[first_edge + edge] : -1;
+        neighbor[i] = whole_index(y.index, first_edge + (edge < edges ? edge : first));
       }
       LZ_EACH(i, kAhead) {
-        if (checked_index(neighbor[i], points) >= 0) visit(first + i * kScanThreads, neighbor[i]);
+        const int edge = first + i * kScanThreads;
+        if (edge < edges && checked_index(neighbor[i], points) >= 0) visit(edge, neighbor[i]);
       }
     }
     __syncthreads();
@@ -93,10 +97,11 @@ __global__ void __launch_bounds__(kScanThreads)
   counts_to_starts(cursors, points);
   __syncthreads();
   for_edges([&](int edge, int neighbor) {
+    if (neighbor < own_begin || neighbor >= own_end) return;
     readers[first_edge + atomicAdd(cursors + neighbor, 1)] = reader_of(edge, y.slots, per_point);
   });
-  for (int point = threadIdx.x; point < points; point += kScanThreads) {
-    ends[int64_t{blockIdx.x} * points + point] = cursors[point];
+  for (int point = own_begin + threadIdx.x; point < own_end; point += kScanThreads) {
+    ends[cloud * points + point] = cursors[point];
   }
 }
 
@@ -121,8 +126,10 @@ ReversedGraph reverse(const Edges& y, const int64_t* order, CudaRuntime& runtime
   const Grid per_edge = thread_per_item(y.clouds * edges);
 
   if (y.points <= 4096 && edges <= 65536) {
-    launch(reverse_small_clouds, {y.clouds, kScanThreads, y.points * sizeof(int)}, runtime, y,
-           per_point, ends, readers);
+    const int shares =
+        std::clamp<int64_t>(multiprocessors() / std::max<int64_t>(y.clouds, 1), 1, 8);
+    launch(reverse_small_clouds, {y.clouds * shares, kScanThreads, y.points * sizeof(int)}, runtime,
+           y, shares, per_point, ends, readers);
   } else {
     clear(ends, points * sizeof(uint64_t), runtime);
     launch(count_readers, per_edge, runtime, y, per_cloud, ends);

@@ -58,7 +58,7 @@ struct GatheredRows {
   // loads of several rows. An index outside them adds nothing, like an empty slot.
   LZ_INLINE Row fetch(int64_t row, int64_t channel) const {
     Row fetched = {};
-    const int64_t point = y.index ? y.index[row] : 0;
+    const int64_t point = y.index ? low_word(y.index, row) : 0;
     const int64_t source = y.index ? per_cloud.quotient(row) * y.points + point : row;
     if (static_cast<uint64_t>(point) < static_cast<uint64_t>(y.points)) {
       fetched.x = load<T, V>(y.x, source * y.channels + channel);

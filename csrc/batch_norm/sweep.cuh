@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(kSweepThreads, 2)
       }
       LZ_EACH(i, Step::kBatch) {
         const int64_t at = first + i * tiling.height;
-        if (at < extent.items) step.finish(constants, fetched[i], item_at(at), channel, sums);
+        if (i == 0 || at < extent.items)
+          step.finish(constants, fetched[i], item_at(at), channel, sums);
       }
     }
   }

@@ -30,7 +30,7 @@ __global__ void count_divisor(const __grid_constant__ Chamfer<T> op, int64_t* di
 template <typename T>
 __global__ void apply_pulls(const __grid_constant__ Backward<T> task, Step step) {
   const Chamfer<T>& op = task.op;
-  const auto [pair, side, first_row] = task.tiling.of_block();
+  const auto [pair, side, first_row] = task.tiling[blockIdx.x];
   const int64_t i = first_row + threadIdx.x, dimensions = op.dimensions;
   if (i >= op.batch[side].capacity) return;
   const int64_t divisor = task.counted_divisor ? *task.counted_divisor : task.known_divisor;

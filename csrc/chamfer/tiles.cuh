@@ -1,4 +1,4 @@
-// How kernels divide a batch of pairs: a block to a tile of one cloud's rows.
+// How kernels divide a batch of pairs: into tiles of one cloud's rows.
 #pragma once
 
 #include "chamfer/chamfer.h"
@@ -24,11 +24,21 @@ struct Tiling {
         of_pair(of_x + ceil_div(op.batch[1].capacity, rows)),
         total(op.pairs() * of_pair) {}
 
-  __device__ Tile of_block() const {
-    const unsigned per_pair = of_pair, place = blockIdx.x % per_pair;
+  __device__ Tile operator[](unsigned tile) const {
+    const unsigned per_pair = of_pair, place = tile % per_pair;
     const int side = place >= of_x;
-    return {blockIdx.x / per_pair, side, (place - side * of_x) * rows};
+    return {tile / per_pair, side, (place - side * of_x) * rows};
   }
+};
+
+// What each tile adds to its pair's loss.
+struct Shares {
+  Tiling tiling;
+  double* values;
+
+  template <typename T>
+  Shares(const Chamfer<T>& op, int rows, Allocator& memory)
+      : tiling(op, rows), values(memory.scratch<double>(tiling.total)) {}
 };
 
 // What the loss is divided by, in every thread of the block.

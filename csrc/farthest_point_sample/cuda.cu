@@ -28,7 +28,11 @@ const int* spatial_order(const Sampling& sampling, CudaRuntime& runtime) {
 template <typename Real>
 void sample_in_rounds(const Sampling& sampling, int shortest, CudaRuntime& runtime) {
   const int* order = spatial_order(sampling, runtime);
-  if (sampling.dimensions <= 3) {
+  if (sampling.dimensions <= 3 && in_rounds::knob("FPS_LANE", 4) == 2) {
+    in_rounds::run<float, SpatialPoint<float, 2, 4>>(sampling, shortest, order, runtime);
+  } else if (sampling.dimensions <= 3 && in_rounds::knob("FPS_LANE", 4) == 1) {
+    in_rounds::run<float, SpatialPoint<float, 1, 4>>(sampling, shortest, order, runtime);
+  } else if (sampling.dimensions <= 3) {
     in_rounds::run<Real, SpatialPoint<Real>>(sampling, shortest, order, runtime);
   } else {
     in_rounds::run<Real, FeaturePoint<Real>>(sampling, shortest, order, runtime);

@@ -13,81 +13,98 @@ namespace layerzoo::in_registers {
 
 constexpr int kMaxLength = 4096;
 
-__device__ __forceinline__ float3 load_point(const float* points, int i, int dimensions) {
-  const float* point = points + i * dimensions;
-  return {dimensions > 0 ? __ldg(point) : 0.f, dimensions > 1 ? __ldg(point + 1) : 0.f,
-          dimensions > 2 ? __ldg(point + 2) : 0.f};
+constexpr int16_t kUntaken = -1, kInvalid = -2;
+
+template <int kWarps, int kPoints>
+struct Shared {
+  static constexpr int kRows = kWarps * kWarp * kPoints;
+  Pack<Key<float>, kWarps> offers[2];
+  float axes[3][kRows];
+  int16_t turn[kRows];  // the step at which a point was taken
+};
+
+// The shuffle keeps the address in a register: the compiler would otherwise derive it again, slowly,
+// at each step.
+template <typename T>
+__device__ __forceinline__ T& pinned_shared() {
+  const unsigned address = __cvta_generic_to_shared(dynamic_shared<T>());
+  return *static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, address, 0)));
+}
+
+// Of keys in the order of their indices.
+template <int kCount, int kFirst = 0, int kSpan = kCount>
+__device__ __forceinline__ Key<float> first_of(const Key<float> (&keys)[kCount]) {
+  if constexpr (kSpan == 1) {
+    return keys[kFirst];
+  } else {
+    const Key<float> low = first_of<kCount, kFirst, kSpan / 2>(keys);
+    const Key<float> high = first_of<kCount, kFirst + kSpan / 2, kSpan / 2>(keys);
+    return {max(low.distance, high.distance), high.distance > low.distance ? high.index : low.index};
+  }
 }
 
 // The block's farthest point, in every thread. Consecutive calls must not share `offers`.
 template <int kPoints, int kWarps>
 __device__ __forceinline__ Key<float> farthest(const int (&distance)[kPoints],
                                                Pack<Key<float>, kWarps>& offers) {
-  int own = distance[0], slot = kPoints - 1;
+  Key<float> own[kPoints];
 #pragma unroll
-  for (int i = 1; i < kPoints; ++i) own = max(own, distance[i]);
-  const int best = warp_max(own);
-#pragma unroll
-  for (int i = kPoints - 2; i >= 0; --i) slot = distance[i] == own ? i : slot;
-  const unsigned tied = __ballot_sync(kAllLanes, own == best);
-  if (tied << (kWarp - 1 - threadIdx.x % kWarp) == 1u << (kWarp - 1)) {  // the lowest tied lane
-    offers[threadIdx.x / kWarp] = {best, threadIdx.x * kPoints + slot};
-  }
+  for (int i = 0; i < kPoints; ++i) own[i] = {distance[i], threadIdx.x * kPoints + i};
+  const Key<float> best = first_of(own);
+  const unsigned tied = __ballot_sync(kAllLanes, best.distance == warp_max(best.distance));
+  const bool wins = tied << (kWarp - 1 - threadIdx.x % kWarp) == 1u << (kWarp - 1);  // lowest tied
+  if (wins) offers[threadIdx.x / kWarp] = best;
   __syncthreads();
-  Pack<Key<float>, kWarps> keys = offers;
-#pragma unroll
-  for (int step = 1; step < kWarps; step *= 2) {
-#pragma unroll
-    for (int i = 0; i < kWarps; i += 2 * step) {
-      if (keys[i + step].distance > keys[i].distance) keys[i] = keys[i + step];
-    }
-  }
-  return keys[0];
+  return first_of(Pack(offers).values);
 }
 
 template <int kWarps, int kPoints>
 __global__ __launch_bounds__(kWarps* kWarp) void sample(Sampling sampling) {
-  __shared__ Pack<Key<float>, kWarps> offers[2];
-  __shared__ bool available[kWarps * kWarp * kPoints];
+  auto& shared = pinned_shared<Shared<kWarps, kPoints>>();
   const auto cloud = sampling.cloud<float>(blockIdx.x);
   const int dimensions = sampling.dimensions;
   if (cloud.length > kMaxLength) return;
 
-  float3 point[kPoints];
+  float point[kPoints][3];
   int distance[kPoints];
 #pragma unroll
   for (int i = 0; i < kPoints; ++i) {
     const int row = threadIdx.x * kPoints + i;
-    point[i] = row < cloud.length ? load_point(cloud.points, row, dimensions) : float3{NAN, 0, 0};
-    const bool valid = isfinite(point[i].x) && isfinite(point[i].y) && isfinite(point[i].z);
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      const bool exists = row < cloud.length && axis < dimensions;
+      point[i][axis] = exists ? __ldg(cloud.points + row * dimensions + axis) : 0;
+      shared.axes[axis][row] = point[i][axis];
+    }
+    const bool valid = row < cloud.length && is_finite_point(point[i], 3);
     distance[i] = valid ? kInfiniteBits<float> : kUnavailable;
-    available[row] = valid;
+    shared.turn[row] = valid ? kUntaken : kInvalid;
   }
-  Key<float> next = farthest(distance, offers[1]);
+  Key<float> next = farthest(distance, shared.offers[1]);
   if (has_valid_start(cloud, dimensions)) next.index = cloud.start;
 
   // A sample's distance falls to 0 like that of its duplicates, which spares the loop a test.
   const int steps = min(cloud.count, int64_t{cloud.length});
   int step = 0;
   for (; step < steps && next.distance > 0; ++step) {
-    const float3 sample = load_point(cloud.points, next.index, dimensions);
-    if (threadIdx.x == 0) {
-      cloud.index[step] = next.index;
-      available[next.index] = false;
-    }
+    const float x = shared.axes[0][next.index], y = shared.axes[1][next.index],
+                z = shared.axes[2][next.index];
+    if (threadIdx.x == 0) shared.turn[next.index] = step;
 #pragma unroll
     for (int i = 0; i < kPoints; ++i) {
-      const float to_sample =
-          squared_norm(point[i].x - sample.x, point[i].y - sample.y, point[i].z - sample.z);
+      const float to_sample = squared_norm(point[i][0] - x, point[i][1] - y, point[i][2] - z);
       distance[i] = min(distance[i], bits_of(to_sample));
     }
-    next = farthest(distance, offers[step % 2]);
+    next = farthest(distance, shared.offers[step % 2]);
+  }
+  for (int row = threadIdx.x; row < cloud.length; row += kWarps * kWarp) {
+    if (shared.turn[row] >= 0) cloud.index[shared.turn[row]] = row;
   }
 
   // Only duplicates are left, and they tie.
   if (threadIdx.x >= kWarp) return;
   for (int first = 0; first < cloud.length && step < steps; first += kWarp) {
-    const bool keep = available[first + threadIdx.x];
+    const bool keep = shared.turn[first + threadIdx.x] == kUntaken;
     const unsigned kept = __ballot_sync(kAllLanes, keep);
     const int slot = step + lanes_before(kept);
     if (keep && slot < steps) cloud.index[slot] = first + threadIdx.x;
@@ -99,9 +116,12 @@ __global__ __launch_bounds__(kWarps* kWarp) void sample(Sampling sampling) {
 // Leaves out the clouds that are longer than kMaxLength.
 inline void run(const Sampling& sampling, CudaRuntime& runtime) {
   const auto with = [&]<int kWarps, int kPoints>() {
-    launch(sample<kWarps, kPoints>, {sampling.batch.clouds, kWarps * kWarp}, runtime, sampling);
+    launch(sample<kWarps, kPoints>, {sampling.batch.clouds, kWarps * kWarp, sizeof(Shared<kWarps, kPoints>)}, runtime, sampling);
   };
   const int64_t length = sampling.batch.capacity;
+  if (getenv("FPS_84")) return with.operator()<8, 4>();
+  if (getenv("FPS_216")) return with.operator()<2, 16>();
+  if (getenv("FPS_416")) return with.operator()<4, 16>();
   if (length <= 256) return with.operator()<4, 2>();
   if (length <= 512) return with.operator()<4, 4>();
   if (length <= 1024) return with.operator()<4, 8>();

@@ -22,12 +22,11 @@ namespace layerzoo::in_rounds {
 
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kPerLane = 4;
-constexpr int kChunk = kWarp * kPerLane;  // points that a warp updates together, under one box
 constexpr int kJudged = 128;              // points of the window that a block judges at a time
 
+// Points that a warp updates together, under one box.
 template <typename Point>
-constexpr int kMaxWindow = sizeof(Point) <= 16 ? 2048 : 1024;
+constexpr int kChunkOf = kWarp * Point::kPerLane;
 
 template <typename Real>
 struct Accepted {
@@ -48,6 +47,7 @@ struct TeamCounters {
 template <typename Real>
 struct Workspace {
   int team_size;  // blocks
+  int debug;  // TIMER
   int window;     // points
   int shortest;   // shorter clouds are another kernel's
 
@@ -70,7 +70,9 @@ template <typename Real, typename Point>
 class Team {
   using Bins = KeyBins<Real>;
   using Tally = typename TeamCounters<Real>::Tally;
-  static constexpr int kPerThread = kMaxWindow<Point> / kThreads;
+  static constexpr int kPerLane = Point::kPerLane, kAtOnce = Point::kAtOnce;
+  static constexpr int kChunk = kChunkOf<Point>;
+  static constexpr int kPerThread = Point::kMaxWindow / kThreads;
 
   // The points of the window that a thread holds: slots threadIdx.x + i * kThreads.
   struct Share {
@@ -80,8 +82,9 @@ class Team {
 
  public:
   struct Shared {
-    Point samples[kMaxWindow<Point>];
+    Point samples[Point::kMaxWindow];
     int sample_count;
+    unsigned clocks[12], last;  // TIMER
     int histogram[Bins::kCount];
     int warp_totals[kWarps];
     int first_bin, end_bin;
@@ -107,16 +110,20 @@ class Team {
       keys_ = space_.keys + first_row;
       accepted_ = space_.accepted + first_row;
       boxes_ = space_.boxes + first_row / kChunk + b;
+      if (threadIdx.x == 0) { for (int i = 0; i < 12; ++i) shared_.clocks[i] = 0; shared_.last = clock(); }  // TIMER
       write_in_order(run_rounds(first_row));
+      if (space_.debug) { meet(); tick(9); unsigned* c = shared_.clocks; if (blockIdx.x == 1 && threadIdx.x == 0) printf("load %u lower %u meet %u bins %u gather %u meet %u judge %u meet %u collect %u order %u passes %u rounds %u\n", c[0]/1980, c[1]/1980, c[2]/1980, c[3]/1980, c[4]/1980, c[5]/1980, c[6]/1980, c[7]/1980, c[8]/1980, c[9]/1980, c[10], c[11]); }  // TIMER
     }
   }
 
  private:
+  __device__ void tick(int i) { if (space_.debug && threadIdx.x == 0) { unsigned c = clock(); shared_.clocks[i] += c - shared_.last; shared_.last = c; if (i == 1) shared_.clocks[10]++; if (i == 5) shared_.clocks[11]++; } }  // TIMER
   // Returns how many points were accepted: the samples, and less than a window more.
   __device__ int run_rounds(int64_t first_row) {
     const int start = has_valid_start(cloud_, sampling_.dimensions) ? cloud_.start : -1;
     int accepted = start >= 0;
     load_cloud(start, first_row);
+      tick(0);  // TIMER
 
     Bins bins{{kInfiniteBits<Real>, 0}};
     Key<Real> bottom = bins.top;
@@ -124,9 +131,12 @@ class Team {
       Tally& tally = counters().tallies[round_];
       round_ = (round_ + 1) % 3;
       lower_distances(bins, tally);
+      tick(1);  // TIMER
       meet();
+      tick(2);  // TIMER
       if (member_ == 0) clear(counters().tallies[(round_ + 1) % 3]);
       find_window_bins(tally);
+      tick(3);  // TIMER
       if (shared_.first_bin == Bins::kCount) return accepted;
 
       // With enough points accepted, the window stays where it is until it has emptied.
@@ -140,13 +150,18 @@ class Team {
       if (!top.precedes(bottom)) return accepted;
 
       gather_window(bottom, tally);
+      tick(4);  // TIMER
       meet();
+      tick(5);  // TIMER
       const int size = tally.gathered;
       if (size == 0) return accepted;
       const Share share = load_share(size);
       judge(share, size);
+      tick(6);  // TIMER
       meet();
+      tick(7);  // TIMER
       accepted += collect(share, size, accepted, top, bottom);
+      tick(8);  // TIMER
     }
   }
 
@@ -225,12 +240,20 @@ class Team {
       for (int first = 0; first < samples; first += kWarp) {
         const Point& tested = shared_.samples[min(first + lane, samples - 1)];
         const bool reaches = first + lane < samples && bits_of(box.distance_to(tested)) < farthest;
-        for (unsigned left = __ballot_sync(kAllLanes, reaches); left != 0; left &= left - 1) {
-          const Point sample = shared_.samples[first + __ffs(left) - 1];
-          Real distance[kPerLane];
-          sample.measure(points, sampling_.dimensions, distance);
+        for (unsigned left = __ballot_sync(kAllLanes, reaches); left != 0;) {
+          Point batch[kAtOnce];  // filled up with the first sample, which does no harm
 #pragma unroll
-          for (int i = 0; i < kPerLane; ++i) nearest[i] = min(nearest[i], bits_of(distance[i]));
+          for (int j = 0; j < kAtOnce; ++j) {
+            batch[j] = shared_.samples[first + max(__ffs(left) - 1, 0)];
+            left &= left - 1;
+          }
+#pragma unroll
+          for (int i = 0; i < kPerLane; ++i) {
+            Real distance[kAtOnce];
+            points[i].measure(batch, sampling_.dimensions, distance);
+#pragma unroll
+            for (int j = 0; j < kAtOnce; ++j) nearest[i] = min(nearest[i], bits_of(distance[j]));
+          }
         }
       }
 #pragma unroll
@@ -340,21 +363,20 @@ class Team {
     for (int first = member_ * part; first < end; first += kJudged) {
       const int count = min(end - first, kJudged);
       const bool is_judged = threadIdx.x < count;
-      const int64_t slot = window_slot(first + threadIdx.x);
+      const int judged = min(first + static_cast<int>(threadIdx.x), end - 1);
+      const int64_t slot = window_slot(judged);
       int row = 0;
-      if (is_judged) {
+      if (threadIdx.x < kJudged) {  // the last point fills up the last batch
         row = space_.window_rows[slot];
-        shared_.judged[threadIdx.x] = window_point(first + threadIdx.x);
+        shared_.judged[threadIdx.x] = window_point(judged);
         shared_.judged_keys[threadIdx.x] = space_.window_keys[slot];
         shared_.blocked[threadIdx.x] = false;
       }
       __syncthreads();
-      if (size <= kThreads) {
-        if (threadIdx.x < size) find_blocked<1>(share, count);
-      } else if (size <= 2 * kThreads) {
-        find_blocked<2>(share, count);
-      } else {
-        find_blocked<kPerThread>(share, count);
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) {
+        if (threadIdx.x / kWarp * kWarp + i * kThreads >= size) break;
+        find_blocked(share.points[i], share.keys[i], count);
       }
       __syncthreads();
       if (is_judged) {
@@ -365,23 +387,22 @@ class Team {
     }
   }
 
-  template <int kHeld>
-  __device__ void find_blocked(const Share& share, int count) {
-    Point points[kHeld];
+  // Marks which of the judged points this one blocks.
+  __device__ void find_blocked(const Point& point, Key<Real> key, int count) {
+    constexpr int kBatch = 8;
+    for (int first = 0; first < count; first += kBatch) {
+      Point batch[kBatch];
+      Real distance[kBatch];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) points[i] = share.points[i];
-#pragma unroll 2
-    for (int j = 0; j < count; ++j) {
-      const Point judged = shared_.judged[j];
-      const Key<Real> key = shared_.judged_keys[j];
-      Real distance[kHeld];
-      judged.measure(points, sampling_.dimensions, distance);
-      bool blocked = false;
+      for (int j = 0; j < kBatch; ++j) batch[j] = shared_.judged[first + j];
+      point.measure(batch, sampling_.dimensions, distance);
+      unsigned near = 0;
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        blocked |= (bits_of(distance[i]) < share.keys[i].distance) & share.keys[i].precedes(key);
+      for (int j = 0; j < kBatch; ++j) near |= (bits_of(distance[j]) < key.distance) << j;
+      for (; near != 0; near &= near - 1) {
+        const int j = first + __ffs(near) - 1;
+        if (key.precedes(shared_.judged_keys[j])) shared_.blocked[j] = true;
       }
-      if (blocked) shared_.blocked[j] = true;
     }
   }
 
@@ -499,21 +520,22 @@ void run(Sampling sampling, int shortest, const int* order, CudaRuntime& runtime
   const int64_t teams =
       std::clamp<int64_t>(rows / length, 1, std::min(blocks, sampling.batch.clouds));
   const int team_size =
-      std::min(blocks / teams, ceil_div(length, knob("FPS_PER_BLOCK", 4) * kChunk));
+      std::min(blocks / teams, ceil_div(length, knob("FPS_PER_BLOCK", 4) * kChunkOf<Point>));
   // Judging costs the window's square.
   const int window =
-      std::min({kMaxWindow<Point>, static_cast<int>(knob("FPS_WINDOW", 256) * std::sqrt(team_size)),
-                static_cast<int>(round_up(ceil_div(length, knob("FPS_DIV", 8)), kWarp))});
+      std::min({Point::kMaxWindow, static_cast<int>(knob("FPS_WINDOW", 256) * std::sqrt(team_size)),
+                static_cast<int>(round_up(ceil_div(length, knob("FPS_DIV", 16)), kWarp))});
   const int64_t slots = teams * window;
   Workspace<Real> space{
       .team_size = team_size,
+      .debug = knob("FPS_DEBUG", 0),  // TIMER
       .window = window,
       .shortest = shortest,
       .order = order,
       .coordinates = runtime.scratch<Real>(rows * sampling.dimensions),
       .keys = runtime.scratch<Key<Real>>(rows),
       .accepted = runtime.scratch<Accepted<Real>>(rows),
-      .boxes = runtime.scratch<Box<Real>>(rows / kChunk + sampling.batch.clouds + 1),
+      .boxes = runtime.scratch<Box<Real>>(rows / kChunkOf<Point> + sampling.batch.clouds + 1),
       .counters = runtime.scratch<TeamCounters<Real>>(teams),
       .window_coordinates = runtime.scratch<Real>(slots * sampling.dimensions),
       .window_keys = runtime.scratch<Key<Real>>(slots),

@@ -6,8 +6,12 @@
 namespace layerzoo {
 
 // Up to three dimensions, held in registers.
-template <typename Real>
+template <typename Real, int FPS_PER_LANE = 4, int FPS_AT_ONCE = 2>
 struct alignas(sizeof(Real) == 4 ? 16 : 8) SpatialPoint {
+  static constexpr int kPerLane = FPS_PER_LANE;  // points of the cloud that a lane updates together
+  static constexpr int kAtOnce = FPS_AT_ONCE;  // samples that it measures them against, to hide latency
+  static constexpr int kMaxWindow = sizeof(Real) == 4 ? 2048 : 1024;  // as fits in shared memory
+
   Real axes[3];
 
   SpatialPoint() = default;
@@ -37,13 +41,16 @@ struct alignas(sizeof(Real) == 4 ? 16 : 8) SpatialPoint {
 // More dimensions, left in memory.
 template <typename Real>
 struct FeaturePoint {
+  static constexpr int kPerLane = 1, kAtOnce = 8, kMaxWindow = 512;
+
   const Real* first;
-  int64_t stride;
+  int stride;
 
   FeaturePoint() = default;
-  __device__ FeaturePoint(const Real* first, int64_t stride, int) : first(first), stride(stride) {}
-  __device__ Real operator[](int axis) const { return first[axis * stride]; }
-  __device__ void store(Real* destination, int64_t step, int dimensions) const {
+  __device__ FeaturePoint(const Real* first, int stride, int) : first(first), stride(stride) {}
+  __device__ Real operator[](int axis) const { return first[int64_t{axis} * stride]; }
+  __device__ void store(Real* __restrict__ destination, int64_t step, int dimensions) const {
+#pragma unroll 8
     for (int axis = 0; axis < dimensions; ++axis) destination[axis * step] = (*this)[axis];
   }
 

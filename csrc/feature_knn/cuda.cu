@@ -5,7 +5,7 @@
 namespace layerzoo {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 768;
 constexpr int kTeam = 8;  // lanes that share a point, so that each load covers 128 bytes of it
 
 // The distance to the point that each lane names; a lane that names none gets any value.
@@ -120,13 +120,10 @@ class NearestList {
 };
 
 template <typename T, int kWidth>
-__global__ __launch_bounds__(kThreads) void rank_exactly(FeatureKnn search, Shortlists lists,
-                                                         unsigned blocks_per_cloud) {
+__device__ __forceinline__ void rank_query(const FeatureKnn& search, const Shortlists& lists,
+                                           int64_t cloud, int own_row) {
   using Real = Wide<T>;
   const int lane = threadIdx.x % kWarp, dimensions = search.dimensions;
-  const int64_t cloud = blockIdx.x / blocks_per_cloud;
-  const int own_row = blockIdx.x % blocks_per_cloud * (kThreads / kWarp) + uniform_warp();
-  if (own_row >= search.query_batch.capacity) return;
   const int64_t result = search.query_batch.start(cloud) + own_row;
   const T* query = static_cast<const T*>(search.query) + result * dimensions;
   const T* points =
@@ -156,6 +153,19 @@ __global__ __launch_bounds__(kThreads) void rank_exactly(FeatureKnn search, Shor
   nearest.finish();
 }
 
+// A block fills a multiprocessor and takes consecutive queries, whose cloud so stays in its cache.
+template <typename T, int kWidth>
+__global__ __launch_bounds__(kThreads, 1) void rank_exactly(FeatureKnn search, Shortlists lists,
+                                                         int64_t queries_per_block) {
+  const int64_t capacity = search.query_batch.capacity, begin = blockIdx.x * queries_per_block;
+  const int64_t end = min(begin + queries_per_block, search.query_batch.rows);
+  int64_t cloud = begin / capacity;
+  for (int64_t query = begin + uniform_warp(); query < end; query += blockDim.x / kWarp) {
+    while (query >= (cloud + 1) * capacity) ++cloud;
+    rank_query<T, kWidth>(search, lists, cloud, query - cloud * capacity);
+  }
+}
+
 }  // namespace
 
 void feature_knn(const FeatureKnn& search, CudaRuntime& runtime) {
@@ -163,10 +173,10 @@ void feature_knn(const FeatureKnn& search, CudaRuntime& runtime) {
     const Shortlists lists = make_shortlists<T>(search, runtime);
     const bool is_packed = search.dimensions % kPackWidth<T> == 0 && is_aligned(search.query, 16) &&
                            is_aligned(search.points, 16);
-    const unsigned blocks_per_cloud = ceil_div(search.query_batch.capacity, kThreads / kWarp);
+    const int64_t queries = search.query_batch.rows;
+    const int64_t per_block = getenv("KNN_PER") ? atoi(getenv("KNN_PER")) : ceil_div(queries, multiprocessors());
     launch(is_packed ? rank_exactly<T, kPackWidth<T>> : rank_exactly<T, 1>,
-           {search.query_batch.clouds * blocks_per_cloud, kThreads}, runtime, search, lists,
-           blocks_per_cloud);
+           {ceil_div(queries, per_block), getenv("KNN_THREADS") ? atoi(getenv("KNN_THREADS")) : kThreads}, runtime, search, lists, per_block);
   });
 }
 

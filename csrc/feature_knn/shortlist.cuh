@@ -45,6 +45,23 @@ __device__ __forceinline__ void multiply(float& c0, float& c1, float& c2, float&
 #endif
 }
 
+__device__ __forceinline__ void multiply_chunk(const uint4* queries, const uint4* points,
+                                               Scores& scores) {
+  uint4 query[kRows];
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) query[row] = __ldg(queries + row * kWarp);
+#pragma unroll
+  for (int group = 0; group < kColumnGroups; ++group) {
+    const uint4 point = __ldg(points + group * kWarp);
+#pragma unroll
+    for (int row = 0; row < kRows; row += 2) {
+      float *upper = &scores[row][2 * group], *lower = &scores[row + 1][2 * group];
+      multiply(upper[0], upper[1], lower[0], lower[1], query[row], {point.x, point.y});
+      multiply(upper[0], upper[1], lower[0], lower[1], query[row + 1], {point.z, point.w});
+    }
+  }
+}
+
 // A lane's view of the two sketches.
 struct Operands {
   const uint4* queries;
@@ -53,94 +70,27 @@ struct Operands {
   int chunks, tiles;
 
   // Calls consume(tile, scores) for the tiles first, first + step, ... Fragments go straight from
-  // the cache to registers, a chunk ahead of their use, so warps never wait for each other.
-  template <int kVariant, typename Consume>
+  // the cache to registers, so warps never wait for each other.
+  template <typename Consume>
   __device__ __forceinline__ void sweep(int first, int step, const Consume& consume) const {
-    if constexpr (kVariant > 0) {
-      __builtin_assume(chunks > 0);
-      for (int tile = first; tile < tiles; tile += step) {
-        const uint4* source = points + int64_t{tile} * chunks * kFragments;
-        const uint4* query_source = queries;
-        Scores scores;
-#pragma unroll
-        for (int group = 0; group < kColumnGroups; ++group) {
-          const float2 energy = __ldg(energies + tile * (kTile / 2) + group * (kGroup / 2));
-#pragma unroll
-          for (int row = 0; row < kRows; ++row) {
-            scores[row][2 * group] = -energy.x;
-            scores[row][2 * group + 1] = -energy.y;
-          }
-        }
-#pragma unroll 1
-        for (int chunk = 0; chunk < chunks; chunk += kVariant) {
-#pragma unroll
-          for (int sub = 0; sub < kVariant;
-               ++sub, source += kFragments, query_source += kFragments) {
-            uint4 query[kRows];
-#pragma unroll
-            for (int row = 0; row < kRows; ++row) query[row] = __ldg(query_source + row * kWarp);
-#pragma unroll
-            for (int group = 0; group < kColumnGroups; ++group) {
-              const uint4 p = __ldg(source + group * kWarp);
-#pragma unroll
-              for (int row = 0; row < kRows; row += 2) {
-                float *upper = &scores[row][2 * group], *lower = &scores[row + 1][2 * group];
-                multiply(upper[0], upper[1], lower[0], lower[1], query[row], {p.x, p.y});
-                multiply(upper[0], upper[1], lower[0], lower[1], query[row + 1], {p.z, p.w});
-              }
-            }
-          }
-        }
-        consume(tile, scores);
-      }
-      return;
-    }
-    if (first >= tiles) return;
-    __builtin_assume(chunks > 0);
-    uint4 next_queries[kRows], point[kColumnGroups];
-    float2 energy[kColumnGroups];
-    const uint4* source = points + int64_t{first} * chunks * kFragments;
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) next_queries[row] = __ldg(queries + row * kWarp);
-#pragma unroll
-    for (int group = 0; group < kColumnGroups; ++group) {
-      point[group] = __ldg(source + group * kWarp);
-      energy[group] = __ldg(energies + (first * kTile + group * kGroup) / 2);
-    }
-
     for (int tile = first; tile < tiles; tile += step) {
-      const int next_tile = tile + step < tiles ? tile + step : tile;
       Scores scores;
 #pragma unroll
       for (int group = 0; group < kColumnGroups; ++group) {
+        const float2 energy = __ldg(energies + tile * (kTile / 2) + group * (kGroup / 2));
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
-          scores[row][2 * group] = -energy[group].x;
-          scores[row][2 * group + 1] = -energy[group].y;
+          scores[row][2 * group] = -energy.x;
+          scores[row][2 * group + 1] = -energy.y;
         }
-        energy[group] = __ldg(energies + next_tile * (kTile / 2) + group * (kGroup / 2));
       }
+      const uint4 *query = queries, *point = points + int64_t{tile} * chunks * kFragments;
+      __builtin_assume(chunks >= kChunksAtOnce);
 #pragma unroll 1
-      for (int chunk = 1; chunk <= chunks; ++chunk) {
-        source = chunk < chunks ? source + kFragments
-                                : points + int64_t{next_tile} * chunks * kFragments;
-        const uint4* query_source = queries + (chunk < chunks ? int64_t{chunk} * kFragments : 0);
-        uint4 query[kRows];
+      for (int chunk = 0; chunk < chunks; chunk += kChunksAtOnce) {
 #pragma unroll
-        for (int row = 0; row < kRows; ++row) {
-          query[row] = next_queries[row];
-          next_queries[row] = __ldg(query_source + row * kWarp);
-        }
-#pragma unroll
-        for (int group = 0; group < kColumnGroups; ++group) {
-          const uint4 p = point[group];
-          point[group] = __ldg(source + group * kWarp);
-#pragma unroll
-          for (int row = 0; row < kRows; row += 2) {
-            float *upper = &scores[row][2 * group], *lower = &scores[row + 1][2 * group];
-            multiply(upper[0], upper[1], lower[0], lower[1], query[row], {p.x, p.y});
-            multiply(upper[0], upper[1], lower[0], lower[1], query[row + 1], {p.z, p.w});
-          }
+        for (int i = 0; i < kChunksAtOnce; ++i, query += kFragments, point += kFragments) {
+          multiply_chunk(query, point, scores);
         }
       }
       consume(tile, scores);
@@ -150,7 +100,6 @@ struct Operands {
 
 // Per query, a score that `wanted` points or more reach. Many are found in several turns, each over
 // its own tiles.
-template <int kVariant>
 __device__ __forceinline__ void bound_scores(const Operands& operands, int wanted,
                                              float (&bound)[kRows]) {
   const int turns = (wanted + kMaxRank - 1) / kMaxRank;
@@ -161,7 +110,7 @@ __device__ __forceinline__ void bound_scores(const Operands& operands, int wante
     Scores best;
 #pragma unroll
     for (int i = 0; i < kRows * kColumns; ++i) best[i / kColumns][i % kColumns] = -INFINITY;
-    operands.sweep<kVariant>(turn, turns, [&](int, const Scores& scores) {
+    operands.sweep(turn, turns, [&](int, const Scores& scores) {
 #pragma unroll
       for (int i = 0; i < kRows * kColumns; ++i) {
         float& kept = best[i / kColumns][i % kColumns];
@@ -193,7 +142,6 @@ __device__ __forceinline__ float allow_for_rounding(float bound, float energy, i
   return norm + reach < kBelowOverflow ? energy - (reach * reach + summing_error) / 2 : NAN;
 }
 
-template <int kVariant>
 __global__ __launch_bounds__(kWarps* kWarp, 2) void select(Batch query_batch, Batch point_batch,
                                                            Sketch queries, Sketch points,
                                                            int wanted, Shortlists lists) {
@@ -212,7 +160,7 @@ __global__ __launch_bounds__(kWarps* kWarp, 2) void select(Batch query_batch, Ba
       points.chunks, static_cast<int>(ceil_div(point_batch.length(cloud), kTile))};
 
   float threshold[kRows];
-  bound_scores<kVariant>(operands, wanted, threshold);
+  bound_scores(operands, wanted, threshold);
   int* sizes = all_sizes[warp];
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
@@ -224,7 +172,7 @@ __global__ __launch_bounds__(kWarps* kWarp, 2) void select(Batch query_batch, Ba
   __syncwarp();
 
   int* rows = lists.rows + first_query * lists.capacity;
-  operands.sweep<kVariant>(0, 1, [&](int tile, const Scores& scores) {
+  operands.sweep(0, 1, [&](int tile, const Scores& scores) {
     // Shifting in the sign of a difference takes two instructions a score. NaN's is clear.
     unsigned passed[kRows] = {};
 #pragma unroll
@@ -269,10 +217,7 @@ Shortlists make_shortlists(const FeatureKnn& search, CudaRuntime& runtime) {
   const int64_t count = query_batch.clouds * queries.slots;
   int* memory = runtime.scratch<int>(count * (1 + capacity));
   const Shortlists lists{queries.slots, static_cast<int>(capacity), memory, memory + count};
-  const int variant = getenv("KNN_VARIANT") ? atoi(getenv("KNN_VARIANT")) : 0;  // TUNING
-  launch(variant == 0   ? shortlist::select<0>
-         : variant == 1 ? shortlist::select<1>
-                        : shortlist::select<2>,
+  launch(shortlist::select,
          thread_per_item(count, shortlist::kWarps * kWarp), runtime, query_batch, point_batch,
          queries, points, static_cast<int>(wanted), lists);
   return lists;

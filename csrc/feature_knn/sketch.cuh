@@ -12,6 +12,7 @@ namespace layerzoo {
 constexpr int kTile = 64;   // points
 constexpr int kGroup = 8;   // points; a warp loads a chunk of each of them at once
 constexpr int kChunk = 32;  // axes
+constexpr int kChunksAtOnce = 2;  // whose loads overlap; a point is padded to a multiple
 constexpr int kFragments = kTile / kGroup * kWarp;  // per chunk of a tile
 
 // Each tile is rotated by its own amount, so that no order of the points, such as that of an image
@@ -176,7 +177,7 @@ Sketch make_sketch(const FeatureKnn& search, Role role, const Frame<Wide<T>>& fr
   const Batch& batch = role == Role::kQueries ? search.query_batch : search.point_batch;
   const void* points = role == Role::kQueries ? search.query : search.points;
   const int64_t slots = round_up(batch.capacity, kTile), tiles = batch.clouds * slots / kTile;
-  const int chunks = ceil_div(search.dimensions, kChunk);
+  const int chunks = round_up(ceil_div(search.dimensions, kChunk), kChunksAtOnce);
   const auto fragments_unless = [&](Role other) {
     return role == other ? nullptr : runtime.scratch<uint4>(tiles * chunks * kFragments);
   };

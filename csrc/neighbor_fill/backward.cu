@@ -15,12 +15,11 @@ constexpr int kTileThreads = 512;
 constexpr int kMostTileSlots = 4096;
 
 template <typename T>
-__device__ __forceinline__ void write_point(const Fill& fill, int64_t cloud, int64_t first_row,
-                                            int64_t point, const Pack<Wide<T>, kRows>& sums) {
+__device__ __forceinline__ void write_point(const RowGroup<T>& rows, int64_t point,
+                                            const Pack<Wide<T>, kRows>& sums) {
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    T* row = fill.row_of<T>(fill.outputs, cloud, first_row + r, fill.points);
-    if (row) row[point] = static_cast<T>(sums[r]);
+    if (r < rows.count) rows[r][point] = static_cast<T>(sums[r]);
   }
 }
 
@@ -105,22 +104,17 @@ __device__ __forceinline__ void stage(T* shared, const T* global, int count, boo
   }
 }
 
-// A block takes kRows rows of one cloud, tile by tile. A thread keeps P points' sums in registers.
+// A block takes a group of one cloud, tile by tile. A thread keeps P points' sums in registers.
 template <typename T, int P>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 1
                                                 : P <= 2       ? 3
                                                                : 2)
-    sum_tiles(const Fill fill, const Tiles tiles, bool in_packs, int prefetch) {
-  __shared__ const T* rows[kRows];
+    sum_tiles(const Fill fill, const Tiles tiles, bool in_packs) {
   T* grads = dynamic_shared<T>();
   uint16_t* record = reinterpret_cast<uint16_t*>(grads + kRows * tiles.slots);
   const uint16_t* bounds = record + tiles.slots;
-  const unsigned groups = ceil_div(fill.rows(), kRows), cloud = blockIdx.x / groups;
-  const int64_t first_row = int64_t{blockIdx.x % groups} * kRows;
-  if (threadIdx.x < kRows) {  // rows past the last repeat it, and are not written
-    const int64_t row = min(first_row + threadIdx.x, fill.rows() - 1);
-    rows[threadIdx.x] = fill.row_of<const T>(fill.inputs, cloud, row, fill.slots);
-  }
+  const unsigned groups = count_groups(fill), cloud = blockIdx.x / groups;
+  const RowGroup<const T> rows(fill, fill.inputs, cloud, blockIdx.x % groups, fill.slots);
 
   Pack<Wide<T>, kRows> sums[P] = {};
   for (int tile = 0; tile < tiles.per_cloud; ++tile) {
@@ -128,20 +122,14 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 1
     const int count = min(int64_t{tiles.slots}, fill.slots - begin);
     __syncthreads();
 #pragma unroll 1
-    for (int r = 0; r < kRows; ++r)
+    for (int r = 0; r < rows.count; ++r) {  // the sums of missing rows are never written
       stage(grads + r * tiles.slots, rows[r] + begin, count, in_packs);
+    }
     stage(record, tiles.records + (cloud * tiles.per_cloud + tile) * tiles.record_size,
           tiles.record_size, true);
     __pipeline_commit();
     __pipeline_wait_prior(0);
     __syncthreads();
-
-    // Memory stays busy with the next tile while this one is summed.
-    const int ahead = threadIdx.x / kRows * (128 / sizeof(T));
-    if (prefetch && ahead < tiles.slots && begin + tiles.slots + ahead < fill.slots) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(rows[threadIdx.x % kRows] + begin +
-                                                    tiles.slots + ahead));
-    }
 
 #pragma unroll
     for (int p = 0; p < P; ++p) {
@@ -156,10 +144,11 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 1
       }
     }
   }
+  const RowGroup<T> results(fill, fill.outputs, cloud, blockIdx.x % groups, fill.points);
 #pragma unroll
   for (int p = 0; p < P; ++p) {
     const int point = threadIdx.x + p * kTileThreads;
-    if (point < fill.points) write_point<T>(fill, cloud, first_row, point, sums[p]);
+    if (point < fill.points) write_point(results, point, sums[p]);
   }
 }
 
@@ -169,59 +158,69 @@ void run_tiled(const Fill& fill, CudaRuntime& runtime) {
   const auto shared_bytes = [&](int slots) {
     return slots * kRows * sizeof(T) + (slots + bounds_size) * sizeof(uint16_t);
   };
-  int slots = tune("TILE", kMostTileSlots);
+  int slots = kMostTileSlots;
   while (shared_bytes(slots) > size_t(std::min(100 * 1024, max_shared_bytes() - 1024))) slots /= 2;
   Tiles tiles{slots, slots + bounds_size, ceil_div(fill.slots, slots)};
   tiles.records = runtime.scratch<uint16_t>(fill.clouds * tiles.per_cloud * tiles.record_size);
   launch(invert_tiles, {fill.clouds * tiles.per_cloud, kTileThreads}, runtime, fill, tiles);
   launch(fill.points <= 2 * kTileThreads ? sum_tiles<T, 2>
                                          : sum_tiles<T, kOrderedFillPoints / kTileThreads>,
-         {fill.clouds * ceil_div(fill.rows(), kRows), kTileThreads, shared_bytes(slots)}, runtime,
-         fill, tiles, moves_in_packs(fill, fill.inputs), tune("PREFETCH", 1));
+         {fill.clouds * count_groups(fill), kTileThreads, shared_bytes(slots)}, runtime, fill,
+         tiles, moves_in_packs(fill, fill.inputs));
 }
 
-// A thread adds V slots of kRows rows.
 template <typename T, int V>
 __global__ void add_to_channel_last(const Fill fill, ChannelLast layout, Wide<T>* sums) {
-  const auto work = layout.work(fill.slots / V);
-  const int64_t slot = work.item * V;
-  if (slot >= fill.slots || work.first_row >= fill.rows()) return;
-  Pack<T, V> grads[kRows] = {};
+  const auto work = layout.work();
+  const RowGroup<const T> rows(fill, fill.inputs, work.cloud, work.group, fill.slots);
+  if (rows.count == 0) return;
+#pragma unroll 1
+  for (int i = 0; i < layout.kItemsPerThread && work.item(i) * V < fill.slots; ++i) {
+    const auto neighbors = load_neighbors<V>(fill, work.cloud, work.item(i) * V);
+    Pack<T, V> grads[kRows] = {};
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const T* row = fill.row_of<const T>(fill.inputs, work.cloud, work.first_row + r, fill.slots);
-    if (row) grads[r] = load_pack<V>(row + slot);
-  }
-  const auto neighbors = load_neighbors<V>(fill, work.cloud * fill.slots + slot);
+    for (int r = 0; r < kRows; ++r) {
+      if (r < rows.count) grads[r] = load_pack<V>(rows[r] + work.item(i) * V);
+    }
+    check_neighbors(fill, neighbors);
 #pragma unroll
-  for (int v = 0; v < V; ++v) {
-    Pack<Wide<T>, kRows> terms;
+    for (int v = 0; v < V; ++v) {
+      Pack<Wide<T>, kRows> terms;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) terms[r] = static_cast<Wide<T>>(grads[r][v]);
-    if (neighbors[v] > 0) {
-      atomic_add_pack(sums + work.offset + (neighbors[v] - 1) * work.stride, terms);
+      for (int r = 0; r < kRows; ++r) terms[r] = static_cast<Wide<T>>(grads[r][v]);
+      if (neighbors[v] > 0) {
+        atomic_add_pack(sums + work.offset + (neighbors[v] - 1) * work.stride, terms);
+      }
     }
   }
 }
 
 template <typename T>
 __global__ void from_channel_last(const Fill fill, ChannelLast layout, const Wide<T>* sums) {
-  const auto work = layout.work(fill.points);
-  if (work.item >= fill.points) return;
-  write_point<T>(fill, work.cloud, work.first_row, work.item,
-                 load_pack<kRows>(sums + work.offset + work.item * work.stride));
+  const auto work = layout.work();
+  const RowGroup<T> results(fill, fill.outputs, work.cloud, work.group, fill.points);
+  Pack<Wide<T>, kRows> values[layout.kItemsPerThread];
+#pragma unroll
+  for (int i = 0; i < layout.kItemsPerThread; ++i) {
+    const int64_t point = min(work.item(i), fill.points - 1);
+    values[i] = load_pack<kRows>(sums + work.offset + point * work.stride);
+  }
+#pragma unroll
+  for (int i = 0; i < layout.kItemsPerThread; ++i) {
+    if (work.item(i) < fill.points) write_point(results, work.item(i), values[i]);
+  }
 }
 
 template <typename T>
 void run_atomic(const Fill& fill, CudaRuntime& runtime) {
-  const ChannelLast layout(fill);
-  auto* sums = runtime.scratch<Wide<T>>(layout.size(fill.clouds));
-  clear(sums, layout.size(fill.clouds) * sizeof(Wide<T>), runtime);
   const bool in_packs = moves_in_packs(fill, fill.inputs);
+  const ChannelLast by_point(fill, fill.points);
+  const ChannelLast by_slot(fill, fill.slots / (in_packs ? kPackWidth<T> : 1));
+  auto* sums = runtime.scratch<Wide<T>>(by_point.size());
+  clear(sums, by_point.size() * sizeof(Wide<T>), runtime);
   launch(in_packs ? add_to_channel_last<T, kPackWidth<T>> : add_to_channel_last<T, 1>,
-         layout.grid(fill.clouds, fill.slots / (in_packs ? kPackWidth<T> : 1)), runtime, fill,
-         layout, sums);
-  launch(from_channel_last<T>, layout.grid(fill.clouds, fill.points), runtime, fill, layout, sums);
+         by_slot.grid(), runtime, fill, by_slot, sums);
+  launch(from_channel_last<T>, by_point.grid(), runtime, fill, by_point, sums);
 }
 
 // A thread per point of one row: the rows in flight are few, so their random reads hit the L2.
@@ -241,8 +240,9 @@ __global__ void sum_sorted(const Fill fill, const int64_t* slots, const int64_t*
 }  // namespace
 
 void neighbor_fill_backward(const Fill& fill, const SortedSlots& sorted, CudaRuntime& runtime) {
+  if (fill.rows() == 0) return;
   dispatch(fill.dtype, [&]<typename T>() {
-    if (fill.points <= tune("ORDERED", kOrderedFillPoints)) {
+    if (fill.points <= kOrderedFillPoints) {
       run_tiled<T>(fill, runtime);
     } else if (sorted) {
       launch(sum_sorted<T>, thread_per_item(fill.clouds * fill.rows() * fill.points), runtime, fill,

@@ -61,24 +61,26 @@ __global__ void make_boxes(Search search, const __grid_constant__ Tree<T, D> tre
   if (position < 0 || position >= box_count(length, level)) return;
 
   const int64_t child = position * kWarp + lane_id();
-  Box<T, D> box{P::at(kInfinity<T>), P::at(-kInfinity<T>)};
+  auto box = Box<T, D>::between(P::at(kInfinity<T>), P::at(-kInfinity<T>));
   if (level == 0) {
+    P point = P::at(kInfinity<T>);
     if (child < length) {
       const int index = tree.order[start + child] - start;
-      const P point = P::read(cloud_at<T>(search, start), index, search.dimensions);
-      if (point.is_finite()) box = {point, point};
+      point = P::read(cloud_at<T>(search, start), index, search.dimensions);
     }
-    tree.points[slot * kWarp + lane_id()] = box.low;
+    tree.points[slot * kWarp + lane_id()] = point;
+    if (point.is_finite()) box = Box<T, D>::between(point, point);
   } else if (child < box_count(length, level - 1)) {
     box = tree.levels[level - 1][first_box(start, cloud, level - 1) + child];
   }
+  P low, high;
 #pragma unroll
   for (int axis = 0; axis < D; ++axis) {
-    box.low.x[axis] = warp_reduce(box.low.x[axis], [](T a, T b) { return fmin(a, b); });
-    box.high.x[axis] = warp_reduce(box.high.x[axis], [](T a, T b) { return fmax(a, b); });
+    low.x[axis] = warp_reduce(box.low[axis], [](T a, T b) { return fmin(a, b); });
+    high.x[axis] = warp_reduce(box.high[axis], [](T a, T b) { return fmax(a, b); });
   }
-  box.low.index = warp_min(static_cast<uint32_t>(box.low.index));
-  if (lane_id() == 0) tree.levels[level][slot] = box;
+  low.index = warp_min(static_cast<uint32_t>(box.lowest_index));
+  if (lane_id() == 0) tree.levels[level][slot] = Box<T, D>::between(low, high);
 }
 
 template <typename T, int D>

@@ -14,7 +14,7 @@ constexpr int kQueriesPerTask = 256;
 constexpr int kFewSlots = 4;
 
 // A search by index scans for as long as one point in this many is inside the ball.
-constexpr int kPointsPerHit = 32;
+constexpr int kPointsPerHit = 256;
 
 // Where the methods took equal time on a Zen 5 core, on clouds of scanned objects.
 bool prefers_tree(const Search& search, int64_t queries, int64_t length) {
@@ -44,14 +44,6 @@ void measure(const Node<T, D>& node, const Point<T, D>& query, T* distance) {
       return greater(greater(below, above), Vector<T>{});
     });
   }
-}
-
-template <typename T, int D>
-uint32_t lanes_before(const Leaf<T, D>& leaf, int index) {
-  uint32_t lanes = 0;
-#pragma omp simd reduction(| : lanes)
-  for (int i = 0; i < kLeafPoints; ++i) lanes |= uint32_t{leaf.index[i] < index} << i;
-  return lanes;
 }
 
 // Lanes that include the kCount lowest: no more is needed than the greatest of kCount minima.
@@ -95,12 +87,24 @@ struct Walk {
     return std::bit_cast<uint32_t>(static_cast<float>(rank));
   }
 
+  // Many lanes may tie with the worst candidate, and lose to it by their index.
+  uint32_t lanes_below(Candidate<T> worst, const Leaf<T, D>& leaf, const T* distance) const {
+    uint32_t lanes = 0;
+#pragma omp simd reduction(| : lanes)
+    for (int i = 0; i < kLeafPoints; ++i) {
+      const T own = rank(distance[i]);
+      lanes |= uint32_t((own < worst.rank) | ((own == worst.rank) & (leaf.index[i] < worst.index)))
+               << i;
+    }
+    return lanes;
+  }
+
   void visit(const Leaf<T, D>& leaf) {
     alignas(64) T distance[kLeafPoints];
-    const T bound = kByIndex ? squared_radius : best.worst().rank;
-    uint32_t lanes = measure(leaf, query, bound, distance);
-    if (kByIndex && best.worst().rank == 0) lanes &= lanes_before(leaf, best.worst().index);
+    const Candidate<T> worst = best.worst();
+    uint32_t lanes = measure(leaf, query, kByIndex ? squared_radius : worst.rank, distance);
     if (lanes == 0) return;
+    if (std::popcount(lanes) > kFewSlots) lanes = lanes_below(worst, leaf, distance);
     if (!kByIndex && enough <= kFewSlots && std::popcount(lanes) > 2 * enough) {
       lanes &= enough == 1 ? lowest_lanes<1>(distance) : lowest_lanes<kFewSlots>(distance);
     }

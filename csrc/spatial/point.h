@@ -18,7 +18,10 @@ struct alignas(16) Point {
 
   static LZ_INLINE Point read(const T* cloud, int index, int dimensions) {
     Point point;
-    const T* row = cloud + int64_t{index} * dimensions;
+    // In bytes and unsigned, a GPU gets the address in one instruction.
+    const uint64_t offset =
+        uint64_t{static_cast<uint32_t>(index)} * static_cast<uint32_t>(dimensions * sizeof(T));
+    const T* row = reinterpret_cast<const T*>(reinterpret_cast<const char*>(cloud) + offset);
     for (int axis = 0; axis < D; ++axis) point.x[axis] = axis < dimensions ? row[axis] : T{0};
     point.index = index;
     return point;

@@ -27,13 +27,39 @@ static __global__ void make_groups(Search search, int groups_per_cloud, PointGro
     const auto* points = static_cast<const float*>(search.points);
     point = P::read(points, search.batch.start(cloud) + index, search.dimensions);
   }
+  if (!point.is_finite()) point = P::at(kInfinity<float>);
   for (int axis = 0; axis < 3; ++axis) {
     groups[blockIdx.x].x[axis][lane_id()][threadIdx.x / kWarp] = point.x[axis];
   }
 }
 
+// Offers point first + 32 j + lane for each bit j of a lane's `candidates`. They are gathered into
+// full rounds and measured again, since registers can't be indexed.
+__device__ __forceinline__ void offer_all(uint32_t candidates, int first,
+                                          const Query<float, 3>& query, int (&queue)[kWarp],
+                                          WarpBest<float, false>& best) {
+  const int lane = lane_id();
+  uint32_t lanes = __ballot_sync(kAllLanes, candidates != 0);
+  while (lanes != 0) {
+    int queued = 0;
+#pragma unroll 1
+    do {
+      const int index = first + (__ffs(candidates) - 1) * kWarp + lane;
+      if (candidates != 0) queue[queued + __popc(lanes & lanes_before())] = index;
+      candidates &= candidates - 1;
+      queued += __popc(lanes);
+      lanes = __ballot_sync(kAllLanes, candidates != 0);
+    } while (lanes != 0 && queued + __popc(lanes) <= kWarp);
+    __syncwarp();
+    const int index = queue[min(lane, queued - 1)];
+    __syncwarp();
+    const bool eligible = (lane < queued) & (index != query.skipped);
+    best.offer(Candidate<float>::of(query.distance_to(index), index), eligible);
+  }
+}
+
 __device__ __forceinline__ void scan_tiles(const PointGroup* groups, const Query<float, 3>& query,
-                                           WarpBest<float>& best) {
+                                           int (&queue)[kWarp], WarpBest<float, false>& best) {
   constexpr int kPerLane = 32, kGroups = kPerLane / PointGroup::kPerLane;
   const int lane = lane_id();
   for (int first = 0; first < query.length; first += kPerLane * kWarp, groups += kGroups) {
@@ -46,14 +72,14 @@ __device__ __forceinline__ void scan_tiles(const PointGroup* groups, const Query
         const auto x = axes[0][lane], y = axes[1][lane], z = axes[2][lane];
 #pragma unroll
         for (int j = 0; j < PointGroup::kPerLane; ++j) {
-          four[j] = squared_norm(x[j] - query.at.x[0], y[j] - query.at.x[1], z[j] - query.at.x[2]);
+          four[j] = squared_norm(x[j] - query.x[0], y[j] - query.x[1], z[j] - query.x[2]);
         }
       } else {
 #pragma unroll
         for (int j = 0; j < PointGroup::kPerLane; ++j) four[j] = kInfinity<float>;
       }
     }
-    if (query.filled > 0) {  // what is already in the result must not lower the bound
+    if (query.filled() > 0) {  // what is already in the result must not lower the bound
 #pragma unroll
       for (int j = 0; j < kPerLane; ++j) {
         const auto candidate = Candidate<float>::of(distance[j], first + j * kWarp + lane);
@@ -72,24 +98,12 @@ __device__ __forceinline__ void scan_tiles(const PointGroup* groups, const Query
       bound = fminf(bound, least);
     }
 
-    // Registers can't be indexed, so a lane keeps its first candidate and measures others again.
-    uint32_t candidates = 0;
-    float next = 0;
+    uint32_t beyond = 0;  // collects the sign bits of bound - distance
 #pragma unroll
     for (int j = kPerLane - 1; j >= 0; --j) {
-      if (distance[j] <= bound) {
-        candidates |= 1u << j;
-        next = distance[j];
-      }
+      beyond = __funnelshift_l(__float_as_uint(bound - distance[j]), beyond, 1);
     }
-    int index = first + (__ffs(candidates) - 1) * kWarp + lane;
-    while (true) {
-      best.offer(Candidate<float>::of(next, index), candidates != 0 && index != query.skipped);
-      candidates &= candidates - 1;
-      if (!__any_sync(kAllLanes, candidates != 0)) break;
-      index = first + (__ffs(candidates) - 1) * kWarp + lane;
-      if (candidates != 0) next = query.distance_to(index);
-    }
+    offer_all(~beyond, first, query, queue, best);
   }
 }
 

@@ -14,8 +14,28 @@ constexpr int kMaxLevels = 6;  // 32 boxes of the sixth level hold 2^35 points
 
 // Around finite points only; with none, low is +inf and high is -inf.
 template <typename T, int D>
-struct Box {
-  Point<T, D> low, high;  // low.index is the lowest index inside
+struct alignas(16) Box {
+  T low[D];
+  int lowest_index;
+  T high[D];
+  float size;  // the squared diagonal
+
+  static __device__ Box between(const Point<T, D>& low, const Point<T, D>& high) {
+    Box box;
+    for (int axis = 0; axis < D; ++axis) {
+      box.low[axis] = low.x[axis];
+      box.high[axis] = high.x[axis];
+    }
+    box.lowest_index = low.index;
+    box.size = squared_distance(low, high);
+    return box;
+  }
+
+  // No more than the squared distance to any point inside, as that is rounded.
+  __device__ T distance_to(const T (&x)[D]) const {
+    return sum_of_squares<D>(
+        [&](int axis) { return fmax(fmax(low[axis] - x[axis], x[axis] - high[axis]), T{0}); });
+  }
 };
 
 // A box of `level` holds up to 2^bits_of(level) points.
@@ -24,8 +44,8 @@ LZ_INLINE int box_count(int length, int level) { return ((length - 1) >> bits_of
 
 // Where a cloud's boxes start in their level. One spare place a cloud makes room for its last,
 // partly filled box, so no prefix sum over the lengths is needed.
-LZ_INLINE int64_t first_box(int start, int cloud, int level) {
-  return int64_t{start >> bits_of(level)} + cloud;
+LZ_INLINE uint32_t first_box(int start, int cloud, int level) {
+  return static_cast<uint32_t>(start >> bits_of(level)) + cloud;
 }
 
 // The last cloud for which first(cloud) <= position, or 0.

@@ -1,62 +1,75 @@
 // A warp's walk through the tree: depth first, the most promising box first, a lane to each child.
-//
-// A box ranks as the best point in it could, by distance and then by lowest index. The index
-// matters where distances tie, as among duplicates and in every search by index.
 #pragma once
 
 #include "spatial/query.cuh"
 
 namespace layerzoo::spatial {
 
-// For each level above the one that a warp is on, the boxes that it has yet to enter.
+// A box that a walk has yet to enter. It ranks as the best point in it could, by distance and then
+// by lowest index, which matters among duplicates and in every search by index.
+//
+// Several boxes may hold the query, and taking the smallest first halves the work. So `turn` is a
+// box's size if it does, and otherwise its distance with the top bit set.
 template <typename T>
-using Pending = Candidate<T>[kMaxLevels][kWarp];
+struct alignas(2 * sizeof(T)) Waiting {
+  using Bits = typename Candidate<T>::Bits;
+  static constexpr Bits kOutside = Bits{1} << (8 * sizeof(Bits) - 1);
+  static constexpr Bits kNever = ~Bits{0};
 
-template <typename T, int D>
-__device__ __forceinline__ T squared_distance(const Point<T, D>& point, const Box<T, D>& box) {
-  return sum_of_squares<D>([&](int axis) {
-    return fmax(fmax(box.low.x[axis] - point.x[axis], point.x[axis] - box.high.x[axis]), T{0});
-  });
-}
+  Bits turn;
+  uint32_t lowest_index;
 
-template <typename T, int D>
+  __device__ Candidate<T> best_case() const {
+    return {lowest_index, max(turn, kOutside) - kOutside};
+  }
+};
+
+// The boxes of each level above the one that a warp is on.
+template <typename T>
+using Pending = Waiting<T>[kMaxLevels][kWarp];
+
+template <typename T, int D, bool kByIndex>
 __device__ __forceinline__ void walk(const Tree<T, D>& tree, const Query<T, D>& query,
-                                     bool by_index, Pending<T>& pending, WarpBest<T>& best) {
-  const int lane = lane_id();
-  const T squared_radius = query.squared_radius();
+                                     Pending<T>& pending, WarpBest<T, kByIndex>& best) {
+  using W = Waiting<T>;
+  const uint32_t lane = lane_id();
   const auto ranked = [&](T distance, int index) {
-    if (by_index) distance = distance < squared_radius ? 0 : kInfinity<T>;
+    if (kByIndex) distance = distance < query.squared_radius ? 0 : kInfinity<T>;
     return Candidate<T>::of(distance, index);
   };
-  const auto child_of = [&](int parent, int level) {
-    const int child = parent * kWarp + lane;
-    if (child >= box_count(query.length, level)) return Candidate<T>::none();
-    const Box<T, D> box = tree.levels[level][first_box(query.start, query.cloud, level) + child];
-    return ranked(squared_distance(query.at, box), box.low.index);
+  const auto child_of = [&](uint32_t parent, int level) {
+    const uint32_t child = parent * kWarp + lane, last = box_count(query.length, level) - 1;
+    const Box<T, D> box =
+        tree.levels[level][first_box(query.start, query.cloud, level) + min(child, last)];
+    const Candidate<T> bound = ranked(box.distance_to(query.x), box.lowest_index);
+    const auto turn = bound.bits == 0 ? __float_as_uint(box.size) : bound.bits | W::kOutside;
+    return W{child > last ? W::kNever : turn, bound.index};
   };
 
-  const Point<T, D>* leaves = tree.points + first_box(query.start, query.cloud, 0) * kWarp + lane;
+  const uint32_t first_leaf = first_box(query.start, query.cloud, 0);
   const int top = max(31 - __clz(query.length - 1) - kWarpBits, 0) / kWarpBits;
-  int level = top, parent = 0;
-  Candidate<T> box = child_of(parent, level);
+  int level = top;
+  uint32_t parent = 0;
+  W box = child_of(parent, level);
   while (true) {
-    const Candidate<T> next = warp_min(box);
-    if (!(next < best.worst())) {
+    bool is_next = box.best_case() < best.worst();
+    if (!__any_sync(kAllLanes, is_next)) {
       if (level == top) return;
       parent /= kWarp;
       box = pending[++level][lane];
       continue;
     }
-    const bool is_next = box.index == next.index;
-    const int entered = parent * kWarp + __ffs(__ballot_sync(kAllLanes, is_next)) - 1;
-    if (is_next) box = Candidate<T>::none();
+    if (!kByIndex) is_next &= box.turn == warp_min(is_next ? box.turn : W::kNever);
+    const uint32_t child =
+        warp_min(is_next ? box.lowest_index / kWarp * kWarp + lane : ~0u) % kWarp;
+    if (lane == child) box.turn = W::kNever;
     if (level == 0) {
-      const Point<T, D> point = leaves[entered * kWarp];
-      best.offer(ranked(squared_distance(query.at, point), point.index),
-                 point.index != query.skipped);
+      const Point<T, D> point =
+          tree.points[uint64_t{first_leaf + parent * kWarp + child} * kWarp + lane];
+      best.offer(ranked(query.distance_to(point), point.index), point.index != query.skipped);
     } else {
       pending[level][lane] = box;
-      parent = entered;
+      parent = parent * kWarp + child;
       box = child_of(parent, --level);
     }
   }

@@ -7,6 +7,10 @@
 namespace layerzoo::spatial {
 
 __device__ __forceinline__ int lane_id() { return threadIdx.x % kWarp; }
+__device__ __forceinline__ uint32_t lanes_before() { return (1u << lane_id()) - 1; }
+
+// Through a shuffle, which tells the compiler that all lanes agree on it and on what follows.
+__device__ __forceinline__ int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 
 template <typename T, typename Combine>
 __device__ __forceinline__ T warp_reduce(T value, const Combine& combine) {
@@ -53,7 +57,7 @@ struct alignas(2 * sizeof(T)) Candidate {
     if constexpr (sizeof(T) == 4) {
       return (uint64_t{bits} << 32 | index) < (uint64_t{other.bits} << 32 | other.index);
     } else {
-      return bits < other.bits || (bits == other.bits && index < other.index);
+      return (bits < other.bits) | ((bits == other.bits) & (index < other.index));
     }
   }
 };
@@ -70,18 +74,30 @@ __device__ __forceinline__ Candidate<T> from_lane(Candidate<T> candidate, int la
           __shfl_sync(kAllLanes, candidate.bits, lane)};
 }
 
+// Lane 0 gets its own.
+template <typename T>
+__device__ __forceinline__ Candidate<T> from_lane_before(Candidate<T> candidate) {
+  return {__shfl_up_sync(kAllLanes, candidate.index, 1),
+          __shfl_up_sync(kAllLanes, candidate.bits, 1)};
+}
+
+template <typename T>
+__device__ __forceinline__ Candidate<T> either(bool condition, Candidate<T> a, Candidate<T> b) {
+  return {condition ? a.index : b.index, condition ? a.bits : b.bits};
+}
+
 // One step of a sorting network: lanes `partner` apart (by xor) swap so that `step` splits them.
 template <typename T>
 __device__ __forceinline__ Candidate<T> exchange(Candidate<T> mine, int partner, int step) {
   const Candidate<T> other{__shfl_xor_sync(kAllLanes, mine.index, partner),
                            __shfl_xor_sync(kAllLanes, mine.bits, partner)};
-  return (other < mine) == ((lane_id() & step) == 0) ? other : mine;
+  return either((other < mine) == ((lane_id() & step) == 0), other, mine);
 }
 
 template <typename T>
 __device__ __forceinline__ T exchange(T mine, int partner, int step) {
   const T other = __shfl_xor_sync(kAllLanes, mine, partner);
-  return (lane_id() & step) == 0 ? fmin(mine, other) : fmax(mine, other);
+  return (lane_id() & step) == 0 ? min(mine, other) : max(mine, other);
 }
 
 template <typename Value>
@@ -96,7 +112,8 @@ __device__ __forceinline__ Value warp_sort(Value value) {
 }
 
 // The `count` (1 to 32) lowest candidates from `floor` up to `limit`. All lanes call every method.
-template <typename T>
+// With kByIndex, the candidates below `limit` all have rank 0.
+template <typename T, bool kByIndex>
 class WarpBest {
  public:
   __device__ WarpBest(int count, Candidate<T> floor, Candidate<T> limit)
@@ -108,44 +125,47 @@ class WarpBest {
   __device__ Candidate<T> floor() const { return floor_; }
 
   __device__ void offer(Candidate<T> candidate, bool eligible) {
-    eligible = eligible && candidate < worst_ && !(candidate < floor_);
+    eligible &= (candidate < worst_) & !(candidate < floor_);
     uint32_t lanes = __ballot_sync(kAllLanes, eligible);
     if (lanes == 0) return;
-    if (last_ < kFewSlots) {
-      take_lowest(eligible ? candidate : Candidate<T>::none());
-    } else {
-      if (__popc(lanes) > kFewCandidates) {
-        merge(warp_sort(eligible ? candidate : worst_));
-      } else {
-        for (; lanes != 0; lanes &= lanes - 1) insert(from_lane(candidate, __ffs(lanes) - 1));
-      }
-      worst_ = from_lane(mine_, last_);
+    if (last_ == 0) {
+      mine_ = worst_ = warp_min(either(eligible, candidate, worst_));
+      return;
     }
-    is_empty_ = false;
+    if (__popc(lanes) > kFewCandidates) {
+      merge(sorted(either(eligible, candidate, worst_), eligible));
+    } else {
+#pragma unroll 1
+      do {
+        const int lane = 31 - __clz(lanes);
+        insert(from_lane(candidate, lane));
+        lanes ^= 1u << lane;
+      } while (lanes != 0);
+    }
+    worst_ = from_lane(mine_, last_);
+    is_empty_ = 0;
   }
 
  private:
-  // By instruction count, sorting the warp costs as much as this many insertions or minima.
-  static constexpr int kFewCandidates = 10;
-  static constexpr int kFewSlots = 4;
+  // By instruction count, a sort and a merge cost as much as this many insertions.
+  static constexpr int kFewCandidates = 5;
 
   __device__ void insert(Candidate<T> candidate) {
-    const Candidate<T> before{__shfl_up_sync(kAllLanes, mine_.index, 1),
-                              __shfl_up_sync(kAllLanes, mine_.bits, 1)};
-    if (candidate < mine_) mine_ = lane_id() > 0 && candidate < before ? before : candidate;
+    const Candidate<T> before = from_lane_before(mine_);
+    const bool goes_before = (candidate < before) & (lane_id() > 0);
+    mine_ = either(goes_before, before, either(candidate < mine_, candidate, mine_));
   }
 
-  __device__ void take_lowest(Candidate<T> candidate) {
-    if (last_ == 0) {
-      mine_ = worst_ = warp_min(candidate);
-      return;
-    }
-    do {
-      const Candidate<T> lowest = warp_min(candidate);
-      insert(lowest);
-      worst_ = from_lane(mine_, last_);
-      if (candidate.index == lowest.index) candidate = Candidate<T>::none();
-    } while (__any_sync(kAllLanes, candidate < worst_));
+  // Sorting one word, 27 bits of the key above the lane, takes a third of the instructions of
+  // sorting whole keys, and is nearly always enough.
+  static __device__ Candidate<T> sorted(Candidate<T> candidate, bool eligible) {
+    constexpr uint32_t kLaneBits = kWarp - 1;
+    const uint32_t rough =
+        kByIndex ? candidate.index * kWarp : __float_as_uint(static_cast<float>(candidate.rank()));
+    const uint32_t word = ((eligible ? rough : ~0u) & ~kLaneBits) | lane_id();
+    candidate = from_lane(candidate, warp_sort(word) & kLaneBits);
+    const bool is_misplaced = candidate < from_lane_before(candidate);
+    return __any_sync(kAllLanes, is_misplaced) ? warp_sort(candidate) : candidate;
   }
 
   // The lesser of each pair, one list taken backwards, are the 32 lowest, rising and then falling.
@@ -155,14 +175,14 @@ class WarpBest {
       return;
     }
     const Candidate<T> reversed = from_lane(sorted, kWarp - 1 - lane_id());
-    if (reversed < mine_) mine_ = reversed;
+    mine_ = either(reversed < mine_, reversed, mine_);
 #pragma unroll
     for (int step = kWarp / 2; step > 0; step /= 2) mine_ = exchange(mine_, step, step);
   }
 
   Candidate<T> mine_, worst_, floor_;
   int last_;
-  bool is_empty_ = true;
+  int is_empty_ = 1;
 };
 
 }  // namespace layerzoo::spatial

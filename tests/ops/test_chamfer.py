@@ -96,6 +96,26 @@ def test_kernels_agree_with_the_reference_on_ties(device, dimensions, metric, in
     )
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("m", [300, 9_001, 40_000])
+@pytest.mark.parametrize("kind", ["lattice", "clusters", "apart", "collapsed", "planar"])
+def test_the_gpu_finds_the_cpus_neighbours_in_large_clouds(kind, m):
+    x, y = torch.randn(6, 33_333, 3), torch.randn(6, m, 3)
+    x, y = {
+        "lattice": ((4 * x).round(), (4 * y).round()),
+        "clusters": (x.round() * 100 + x, y**5),
+        "apart": (x + 7, y),
+        "collapsed": (0 * x, y),
+        "planar": (x[..., :2], y[..., :2]),
+    }[kind]
+    x[1, ::7, 0], y[1, 40:140, 1], y[5] = torch.nan, torch.inf, torch.nan
+    n_each, m_each = torch.tensor([33_333, 2000, 0, 33, 1, 50]), torch.tensor([m, 200, 5, m, 1, 50])
+    pair = (with_nan_padding(x, n_each), with_nan_padding(y, m_each), n_each, m_each)
+    found = torch.ops.layerzoo.chamfer_distance(*(part.cuda() for part in pair), "squared", "none")
+    expected = torch.ops.layerzoo.chamfer_distance(*pair, "squared", "none")
+    assert_close(found, expected, check_device=False, equal_nan=True)
+
+
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_second_derivatives(device, metric, reduction):

@@ -21,11 +21,18 @@ def assert_true_neighbors(query, points, k, query_lengths=None, lengths=None, ex
     tolerance = {"rtol": 2 * query.shape[2] ** 0.5 * torch.finfo(expected.dtype).eps, "atol": 0}
     torch.testing.assert_close(distance, expected, **tolerance)
     assert torch.equal(index < 0, expected_index < 0)
+    if not query.is_cuda:
+        assert torch.equal(index, expected_index)
+
     cloud, row, slot = torch.nonzero(index != expected_index, as_tuple=True)
-    assert len(cloud) <= (0.001 * index.numel() + 2 if query.is_cuda else 0)
-    swapped_in = points[cloud, index[cloud, row, slot]].double() - query[cloud, row].double()
-    measured = swapped_in.square().sum(-1).to(distance.dtype)
-    torch.testing.assert_close(distance[cloud, row, slot], measured, **tolerance)
+    swapped_in, swapped_out = (
+        (points[cloud, found[cloud, row, slot]].double() - query[cloud, row]).square().sum(-1)
+        for found in (index, expected_index)
+    )
+    torch.testing.assert_close(distance[cloud, row, slot].double(), swapped_in, **tolerance)
+    assert (swapped_in != swapped_out).all(), "a tie went to the higher index"
+    ordered = index.sort(2).values
+    assert ((ordered.diff() > 0) | (ordered[..., 1:] < 0)).all(), "a neighbour repeats"
 
 
 @given(

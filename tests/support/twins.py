@@ -4,8 +4,8 @@ import torch
 
 from support.plain_layers import as_plain
 
-# Relative to each tensor's norm. In half types, rounding also moves maxima and ReLU thresholds.
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.15}
+# Relative to each tensor's norm.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 0.015}
 
 
 def unsettle(module):
@@ -13,11 +13,22 @@ def unsettle(module):
     for norm in module.modules():
         if isinstance(norm, torch.nn.BatchNorm1d):
             with torch.no_grad():
-                norm.weight.normal_()[0] = 0
+                norm.weight.uniform_(0.5, 1.5).mul_(torch.randn_like(norm.weight).sign())[0] = 0
                 norm.bias.normal_(std=0.5)
                 norm.running_mean.normal_(std=0.3)
                 norm.running_var.uniform_(0.5, 2)
     return module
+
+
+def with_exact_products(module, features):
+    """Rounds weights and features to small integers, whose products no float type rounds.
+
+    Rounding would move maxima, and with them whole gradients. Integers also tie often.
+    """
+    for linear in module.modules():
+        if isinstance(linear, torch.nn.Linear):
+            linear.weight.data.random_(-1, 2)
+    return features.round().clamp(-2, 2)
 
 
 def run(module, inputs, dtype=None):

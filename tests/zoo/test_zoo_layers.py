@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.plain_layers import as_plain
-from support.twins import assert_matches_twin, assert_near, run, unsettle
+from support.twins import assert_matches_twin, assert_near, run, unsettle, with_exact_products
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerzoo import nn, ops
@@ -53,7 +53,10 @@ def every_layer(device, width=16):
 @pytest.mark.parametrize("width", [5, 24, 264])
 def test_edge_conv_matches_its_twin(device, dtype, training, width):
     layer = prepared(nn.EdgeConv(6, width, 7), device, dtype, training)
-    assert_matches_twin(layer, *graph(device, dtype))
+    points, features, index = graph(device, dtype)
+    if dtype.itemsize == 2:
+        features = with_exact_products(layer, features)
+    assert_matches_twin(layer, points, features, index)
 
 
 @pytest.mark.parametrize("points,k,empty", [(300, 300, 0.5), (40, 1, 0), (2, 2, 0)])
@@ -175,7 +178,8 @@ def test_feature_propagation_matches_its_twin(device, training, skip_channels, c
 @pytest.mark.parametrize("rows,width", [(19, 5), (64, 16), (141, 264)])
 def test_norm_and_pooling_match_their_twin(device, dtype, training, method, rows, width):
     layer = prepared(Pooled(method, 6, width, 0.2), device, dtype, training)
-    assert_matches_twin(layer, torch.randn(3, 4, rows, 6, device=device, dtype=dtype))
+    x = torch.randn(3, 4, rows, 6, device=device, dtype=dtype)
+    assert_matches_twin(layer, with_exact_products(layer, x) if dtype.itemsize == 2 else x)
 
 
 @pytest.mark.cuda
@@ -193,11 +197,8 @@ def test_norm_and_pooling_match_their_twin(device, dtype, training, method, rows
 )
 def test_pooling_on_tensor_cores(dtype, training, groups, rows, before, after):
     layer = prepared(Pooled("max_pool", before, after, 0.2), "cuda", dtype, training)
-    # Small integers make every product exact, and give many ties, which the first slot must win.
-    layer.layer.linear.weight.data.random_(-1, 2)
-    x = torch.randint(-1, 2, (groups, rows, before), device="cuda").to(dtype)
-    expected, found = run(as_plain(layer).double(), [x], torch.float64), run(layer, [x])
-    assert_near(found, expected, 0.01)
+    x = with_exact_products(layer, torch.randn(groups, rows, before, device="cuda", dtype=dtype))
+    assert_matches_twin(layer, x)
 
     x[-1, 13, 0] = torch.nan
     assert layer.eval()(x).isnan().sum(dim=1).tolist() == [0] * (groups - 1) + [after]
@@ -208,7 +209,8 @@ def test_pooling_on_tensor_cores(dtype, training, groups, rows, before, after):
 def test_inputs_that_give_each_thread_many_rows(dtype):
     points = torch.rand(6, 4000, 3, device="cuda", dtype=dtype)
     features, index = torch.randn(6, 4000, 8).to(points), ops.knn(points, points, 9).index
-    assert_matches_twin(prepared(nn.EdgeConv(8, 64, 9), "cuda", dtype), points, features, index)
+    layer = prepared(nn.EdgeConv(8, 64, 9), "cuda", dtype)
+    assert_matches_twin(layer, points, with_exact_products(layer, features), index)
     layer = prepared(nn.SetAbstraction(8, [32, 32, 64], radius=0.12, k=9), "cuda")
     expected = run(as_plain(layer).double(), (points, features), torch.float64)
     with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16):
