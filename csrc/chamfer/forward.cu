@@ -1,7 +1,5 @@
 // Each tile's share of its pair's loss comes from a kernel that also searches or, for the rarer
 // kinds of input, from a search in each direction and a sum. A last kernel adds the shares.
-#include <cstdlib>
-
 #include "chamfer/leaf_walk.cuh"
 #include "chamfer/nearest.h"
 #include "chamfer/scan.cuh"
@@ -62,16 +60,11 @@ Shares search_each_side(const Chamfer<T>& op, const ChamferResult<T>& result,
 template <typename T>
 Shares find_shares(const Chamfer<T>& op, const ChamferResult<T>& result, CudaRuntime& runtime) {
   if constexpr (std::is_same_v<T, float>) {
-    if (const char* forced = getenv("LZ_CHAMFER")) {
-      if (*forced == 's') return chamfer::scan_pairs(op, result, runtime);
-      if (*forced == 'w') return chamfer::walk_leaves(op, result, runtime);
-      return search_each_side(op, result, runtime);
-    }
     const double fewer = std::min(op.batch[0].capacity, op.batch[1].capacity);
     const double more = std::max(op.batch[0].capacity, op.batch[1].capacity);
     const double rows = op.batch[0].rows + op.batch[1].rows;
-    // On an H100, a tree costs as much as this many pairs of points.
-    const bool is_small = more <= 32768 && op.pairs() * fewer * more <= 3e8 + 1000 * rows;
+    // On an H200, a tree costs as much as this many pairs of points.
+    const bool is_small = more <= 32768 && op.pairs() * fewer * more <= 2.5e8 + 400 * rows;
     if (op.dimensions <= 3 && is_small) return chamfer::scan_pairs(op, result, runtime);
     // The points in a leaf of a much sparser cloud have no neighbours in common.
     if (op.dimensions <= 3 && more <= 8 * fewer && rows > 0 && rows <= kMaxSearchRows) {

@@ -6,12 +6,12 @@ namespace layerzoo {
 namespace {
 
 // Points in the order of the search tree make tight chunks, which most samples miss. Null where
-// measuring every pair costs less than the sort, as timed on an H100 with LiDAR clouds.
+// measuring every pair costs less than the sort, as timed on an H200 with LiDAR clouds.
 const int* spatial_order(const Sampling& sampling, CudaRuntime& runtime) {
   const Batch& batch = sampling.batch;
   const double pairs = static_cast<double>(batch.capacity) * sampling.samples.rows;
-  if (pairs < 1e6 * in_rounds::knob("FPS_PAIRS", 500) || sampling.dimensions == 0 ||
-      sampling.dimensions > kMaxSearchDimensions || batch.rows > kMaxSearchRows) {
+  if (pairs < 5e8 || sampling.dimensions == 0 || sampling.dimensions > kMaxSearchDimensions ||
+      batch.rows > kMaxSearchRows) {
     return nullptr;
   }
   const Search search{.dtype = sampling.dtype,
@@ -28,11 +28,7 @@ const int* spatial_order(const Sampling& sampling, CudaRuntime& runtime) {
 template <typename Real>
 void sample_in_rounds(const Sampling& sampling, int shortest, CudaRuntime& runtime) {
   const int* order = spatial_order(sampling, runtime);
-  if (sampling.dimensions <= 3 && in_rounds::knob("FPS_LANE", 4) == 2) {
-    in_rounds::run<float, SpatialPoint<float, 2, 4>>(sampling, shortest, order, runtime);
-  } else if (sampling.dimensions <= 3 && in_rounds::knob("FPS_LANE", 4) == 1) {
-    in_rounds::run<float, SpatialPoint<float, 1, 4>>(sampling, shortest, order, runtime);
-  } else if (sampling.dimensions <= 3) {
+  if (sampling.dimensions <= 3) {
     in_rounds::run<Real, SpatialPoint<Real>>(sampling, shortest, order, runtime);
   } else {
     in_rounds::run<Real, FeaturePoint<Real>>(sampling, shortest, order, runtime);
@@ -44,8 +40,7 @@ void sample_in_rounds(const Sampling& sampling, int shortest, CudaRuntime& runti
 void farthest_point_sample(const Sampling& sampling, CudaRuntime& runtime) {
   if (sampling.batch.clouds == 0) return;
   if (sampling.dtype == DType::kFloat64) return sample_in_rounds<double>(sampling, 0, runtime);
-  if (sampling.dimensions > 3 || getenv("FPS_ROUNDS"))
-    return sample_in_rounds<float>(sampling, 0, runtime);
+  if (sampling.dimensions > 3) return sample_in_rounds<float>(sampling, 0, runtime);
 
   // Lengths are known on the device alone, so each kernel picks out its own clouds.
   in_registers::run(sampling, runtime);

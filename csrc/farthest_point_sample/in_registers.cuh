@@ -23,8 +23,8 @@ struct Shared {
   int16_t turn[kRows];  // the step at which a point was taken
 };
 
-// The shuffle keeps the address in a register: the compiler would otherwise derive it again, slowly,
-// at each step.
+// The shuffle keeps the address in a register: the compiler would otherwise derive it again,
+// slowly, at each step.
 template <typename T>
 __device__ __forceinline__ T& pinned_shared() {
   const unsigned address = __cvta_generic_to_shared(dynamic_shared<T>());
@@ -39,7 +39,8 @@ __device__ __forceinline__ Key<float> first_of(const Key<float> (&keys)[kCount])
   } else {
     const Key<float> low = first_of<kCount, kFirst, kSpan / 2>(keys);
     const Key<float> high = first_of<kCount, kFirst + kSpan / 2, kSpan / 2>(keys);
-    return {max(low.distance, high.distance), high.distance > low.distance ? high.index : low.index};
+    return {max(low.distance, high.distance),
+            high.distance > low.distance ? high.index : low.index};
   }
 }
 
@@ -116,12 +117,11 @@ __global__ __launch_bounds__(kWarps* kWarp) void sample(Sampling sampling) {
 // Leaves out the clouds that are longer than kMaxLength.
 inline void run(const Sampling& sampling, CudaRuntime& runtime) {
   const auto with = [&]<int kWarps, int kPoints>() {
-    launch(sample<kWarps, kPoints>, {sampling.batch.clouds, kWarps * kWarp, sizeof(Shared<kWarps, kPoints>)}, runtime, sampling);
+    launch(sample<kWarps, kPoints>,
+           {sampling.batch.clouds, kWarps * kWarp, sizeof(Shared<kWarps, kPoints>)}, runtime,
+           sampling);
   };
   const int64_t length = sampling.batch.capacity;
-  if (getenv("FPS_84")) return with.operator()<8, 4>();
-  if (getenv("FPS_216")) return with.operator()<2, 16>();
-  if (getenv("FPS_416")) return with.operator()<4, 16>();
   if (length <= 256) return with.operator()<4, 2>();
   if (length <= 512) return with.operator()<4, 4>();
   if (length <= 1024) return with.operator()<4, 8>();

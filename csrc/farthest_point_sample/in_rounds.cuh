@@ -22,7 +22,7 @@ namespace layerzoo::in_rounds {
 
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kJudged = 128;              // points of the window that a block judges at a time
+constexpr int kJudged = 128;  // points of the window that a block judges at a time
 
 // Points that a warp updates together, under one box.
 template <typename Point>
@@ -47,7 +47,6 @@ struct TeamCounters {
 template <typename Real>
 struct Workspace {
   int team_size;  // blocks
-  int debug;  // TIMER
   int window;     // points
   int shortest;   // shorter clouds are another kernel's
 
@@ -84,7 +83,6 @@ class Team {
   struct Shared {
     Point samples[Point::kMaxWindow];
     int sample_count;
-    unsigned clocks[12], last;  // TIMER
     int histogram[Bins::kCount];
     int warp_totals[kWarps];
     int first_bin, end_bin;
@@ -110,20 +108,16 @@ class Team {
       keys_ = space_.keys + first_row;
       accepted_ = space_.accepted + first_row;
       boxes_ = space_.boxes + first_row / kChunk + b;
-      if (threadIdx.x == 0) { for (int i = 0; i < 12; ++i) shared_.clocks[i] = 0; shared_.last = clock(); }  // TIMER
       write_in_order(run_rounds(first_row));
-      if (space_.debug) { meet(); tick(9); unsigned* c = shared_.clocks; if (blockIdx.x == 1 && threadIdx.x == 0) printf("load %u lower %u meet %u bins %u gather %u meet %u judge %u meet %u collect %u order %u passes %u rounds %u\n", c[0]/1980, c[1]/1980, c[2]/1980, c[3]/1980, c[4]/1980, c[5]/1980, c[6]/1980, c[7]/1980, c[8]/1980, c[9]/1980, c[10], c[11]); }  // TIMER
     }
   }
 
  private:
-  __device__ void tick(int i) { if (space_.debug && threadIdx.x == 0) { unsigned c = clock(); shared_.clocks[i] += c - shared_.last; shared_.last = c; if (i == 1) shared_.clocks[10]++; if (i == 5) shared_.clocks[11]++; } }  // TIMER
   // Returns how many points were accepted: the samples, and less than a window more.
   __device__ int run_rounds(int64_t first_row) {
     const int start = has_valid_start(cloud_, sampling_.dimensions) ? cloud_.start : -1;
     int accepted = start >= 0;
     load_cloud(start, first_row);
-      tick(0);  // TIMER
 
     Bins bins{{kInfiniteBits<Real>, 0}};
     Key<Real> bottom = bins.top;
@@ -131,12 +125,9 @@ class Team {
       Tally& tally = counters().tallies[round_];
       round_ = (round_ + 1) % 3;
       lower_distances(bins, tally);
-      tick(1);  // TIMER
       meet();
-      tick(2);  // TIMER
       if (member_ == 0) clear(counters().tallies[(round_ + 1) % 3]);
       find_window_bins(tally);
-      tick(3);  // TIMER
       if (shared_.first_bin == Bins::kCount) return accepted;
 
       // With enough points accepted, the window stays where it is until it has emptied.
@@ -150,18 +141,13 @@ class Team {
       if (!top.precedes(bottom)) return accepted;
 
       gather_window(bottom, tally);
-      tick(4);  // TIMER
       meet();
-      tick(5);  // TIMER
       const int size = tally.gathered;
       if (size == 0) return accepted;
       const Share share = load_share(size);
       judge(share, size);
-      tick(6);  // TIMER
       meet();
-      tick(7);  // TIMER
       accepted += collect(share, size, accepted, top, bottom);
-      tick(8);  // TIMER
     }
   }
 
@@ -506,11 +492,6 @@ __global__ __launch_bounds__(kThreads,
   Team<Real, Point>(sampling, space, shared).sample_own_clouds();
 }
 
-inline int knob(const char* name, int fallback) {  // TUNING
-  const char* value = getenv(name);
-  return value ? atoi(value) : fallback;
-}
-
 // Samples the clouds of `shortest` points or more.
 template <typename Real, typename Point>
 void run(Sampling sampling, int shortest, const int* order, CudaRuntime& runtime) {
@@ -519,16 +500,13 @@ void run(Sampling sampling, int shortest, const int* order, CudaRuntime& runtime
   // As many teams as there can be clouds of full length, so that none of those waits for another.
   const int64_t teams =
       std::clamp<int64_t>(rows / length, 1, std::min(blocks, sampling.batch.clouds));
-  const int team_size =
-      std::min(blocks / teams, ceil_div(length, knob("FPS_PER_BLOCK", 4) * kChunkOf<Point>));
+  const int team_size = std::min(blocks / teams, ceil_div(length, 4 * kChunkOf<Point>));
   // Judging costs the window's square.
-  const int window =
-      std::min({Point::kMaxWindow, static_cast<int>(knob("FPS_WINDOW", 256) * std::sqrt(team_size)),
-                static_cast<int>(round_up(ceil_div(length, knob("FPS_DIV", 16)), kWarp))});
+  const int window = std::min({Point::kMaxWindow, static_cast<int>(160 * std::sqrt(team_size)),
+                               static_cast<int>(round_up(ceil_div(length, 16), kWarp))});
   const int64_t slots = teams * window;
   Workspace<Real> space{
       .team_size = team_size,
-      .debug = knob("FPS_DEBUG", 0),  // TIMER
       .window = window,
       .shortest = shortest,
       .order = order,

@@ -6,10 +6,10 @@
 namespace layerzoo {
 
 // Up to three dimensions, held in registers.
-template <typename Real, int FPS_PER_LANE = 4, int FPS_AT_ONCE = 2>
+template <typename Real>
 struct alignas(sizeof(Real) == 4 ? 16 : 8) SpatialPoint {
-  static constexpr int kPerLane = FPS_PER_LANE;  // points of the cloud that a lane updates together
-  static constexpr int kAtOnce = FPS_AT_ONCE;  // samples that it measures them against, to hide latency
+  static constexpr int kPerLane = 4;  // points of the cloud that a lane updates together
+  static constexpr int kAtOnce = 2;   // samples that it measures them against, to hide latency
   static constexpr int kMaxWindow = sizeof(Real) == 4 ? 2048 : 1024;  // as fits in shared memory
 
   Real axes[3];

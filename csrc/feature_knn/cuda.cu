@@ -156,7 +156,7 @@ __device__ __forceinline__ void rank_query(const FeatureKnn& search, const Short
 // A block fills a multiprocessor and takes consecutive queries, whose cloud so stays in its cache.
 template <typename T, int kWidth>
 __global__ __launch_bounds__(kThreads, 1) void rank_exactly(FeatureKnn search, Shortlists lists,
-                                                         int64_t queries_per_block) {
+                                                            int64_t queries_per_block) {
   const int64_t capacity = search.query_batch.capacity, begin = blockIdx.x * queries_per_block;
   const int64_t end = min(begin + queries_per_block, search.query_batch.rows);
   int64_t cloud = begin / capacity;
@@ -174,9 +174,9 @@ void feature_knn(const FeatureKnn& search, CudaRuntime& runtime) {
     const bool is_packed = search.dimensions % kPackWidth<T> == 0 && is_aligned(search.query, 16) &&
                            is_aligned(search.points, 16);
     const int64_t queries = search.query_batch.rows;
-    const int64_t per_block = getenv("KNN_PER") ? atoi(getenv("KNN_PER")) : ceil_div(queries, multiprocessors());
+    const int64_t per_block = ceil_div(queries, multiprocessors());
     launch(is_packed ? rank_exactly<T, kPackWidth<T>> : rank_exactly<T, 1>,
-           {ceil_div(queries, per_block), getenv("KNN_THREADS") ? atoi(getenv("KNN_THREADS")) : kThreads}, runtime, search, lists, per_block);
+           {ceil_div(queries, per_block), kThreads}, runtime, search, lists, per_block);
   });
 }
 

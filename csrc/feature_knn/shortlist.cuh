@@ -217,9 +217,8 @@ Shortlists make_shortlists(const FeatureKnn& search, CudaRuntime& runtime) {
   const int64_t count = query_batch.clouds * queries.slots;
   int* memory = runtime.scratch<int>(count * (1 + capacity));
   const Shortlists lists{queries.slots, static_cast<int>(capacity), memory, memory + count};
-  launch(shortlist::select,
-         thread_per_item(count, shortlist::kWarps * kWarp), runtime, query_batch, point_batch,
-         queries, points, static_cast<int>(wanted), lists);
+  launch(shortlist::select, thread_per_item(count, shortlist::kWarps * kWarp), runtime, query_batch,
+         point_batch, queries, points, static_cast<int>(wanted), lists);
   return lists;
 }
 

@@ -9,9 +9,9 @@
 
 namespace layerzoo {
 
-constexpr int kTile = 64;   // points
-constexpr int kGroup = 8;   // points; a warp loads a chunk of each of them at once
-constexpr int kChunk = 32;  // axes
+constexpr int kTile = 64;         // points
+constexpr int kGroup = 8;         // points; a warp loads a chunk of each of them at once
+constexpr int kChunk = 32;        // axes
 constexpr int kChunksAtOnce = 2;  // whose loads overlap; a point is padded to a multiple
 constexpr int kFragments = kTile / kGroup * kWarp;  // per chunk of a tile
 

@@ -6,7 +6,7 @@ namespace layerzoo {
 namespace {
 
 constexpr int kStagedThreads = 512;
-constexpr int kStagedBytes = 100 * 1024;  // two blocks to a multiprocessor on an H100
+constexpr int kStagedBytes = 100 * 1024;  // two blocks to a multiprocessor on Hopper
 
 template <typename T>
 __device__ __forceinline__ Pack<T, kRows> read_point(const RowGroup<const T>& rows, int64_t point) {
@@ -96,15 +96,15 @@ __global__ void fill_from_channel_last(const Fill fill, ChannelLast layout, cons
 template <typename T, int V>
 void run(const Fill& fill, CudaRuntime& runtime) {
   const size_t staged_bytes = (fill.points + 1) * sizeof(Pack<T, kRows>);
-  if (staged_bytes <= size_t(std::min(tune("STAGED", kStagedBytes), max_shared_bytes()))) {
+  if (staged_bytes <= size_t(std::min(kStagedBytes, max_shared_bytes()))) {
     // Staging is paid per block, so rows are split only as far as it takes to fill the GPU.
     const int64_t groups = count_groups(fill);
-    const int64_t wanted = ceil_div(tune("WAVES", 4) * multiprocessors(), fill.clouds * groups);
-    const int threads = tune("THREADS", kStagedThreads);
-    const int64_t span = round_up(std::max(ceil_div(fill.slots, wanted), fill.points), threads * V);
+    const int64_t wanted = ceil_div(4 * multiprocessors(), fill.clouds * groups);
+    const int64_t span =
+        round_up(std::max(ceil_div(fill.slots, wanted), fill.points), kStagedThreads * V);
     const int64_t spans = ceil_div(fill.slots, span);
-    launch(fill_staged<T, V>, {fill.clouds * groups * spans, threads, staged_bytes}, runtime, fill,
-           unsigned(groups), unsigned(spans), span);
+    launch(fill_staged<T, V>, {fill.clouds * groups * spans, kStagedThreads, staged_bytes}, runtime,
+           fill, unsigned(groups), unsigned(spans), span);
     return;
   }
   const ChannelLast by_point(fill, fill.points), by_slot(fill, fill.slots / V);

@@ -1,14 +1,10 @@
 // How the CUDA kernels of both passes divide the rows and read the table.
 #pragma once
 
-#include <cstdlib>
-
 #include "common/rows.cuh"
 #include "neighbor_fill/neighbor_fill.h"
 
 namespace layerzoo {
-
-inline int tune(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
 
 // A thread handles a group of this many rows of one map, so one look at the table serves them all.
 constexpr int kRows = 4;
@@ -53,7 +49,7 @@ class ChannelLast {
 
   // An item is a point, or a pack of slots.
   ChannelLast(const Fill& fill, int64_t items)
-      : lane_bits_(count_groups(fill) > 2 ? tune("LANES", 2) : count_groups(fill) - 1),
+      : lane_bits_(count_groups(fill) > 2 ? 2 : count_groups(fill) - 1),
         planes_(ceil_div(count_groups(fill), 1 << lane_bits_)),
         blocks_per_plane_(ceil_div(items << lane_bits_, kThreads * kItemsPerThread)),
         clouds_(fill.clouds),

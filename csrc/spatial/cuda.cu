@@ -6,7 +6,7 @@
 namespace layerzoo::spatial {
 namespace {
 
-// Where building a tree starts to pay, on an H100 with clouds of scanned objects.
+// Where building a tree starts to pay, on an H200 with clouds of scanned objects.
 bool prefers_tree(const Search& search) {
   if (search.method != SearchMethod::kAuto) return search.method == SearchMethod::kTree;
   const int64_t length = search.batch.capacity;
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // As many as still leave every multiprocessor a few rounds of blocks.
 int queries_per_block(int64_t queries) {
-  const int64_t per_warp = queries / (multiprocessors() * (getenv("QW") ? atoi(getenv("QW")) : 64));
+  const int64_t per_warp = queries / (multiprocessors() * 128);
   return kWarps * std::clamp<int64_t>(per_warp, 1, kWarp / kWarps);
 }
 
