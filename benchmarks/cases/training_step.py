@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from benchmarks.case import COMPILED, EAGER, Call, Case, Setup
 from layerzoo.models import DGCNN, PointNet2, PointNeXt
 from layerzoo.ops import cross_entropy
-from layerzoo.training.graphs import GraphedLoss, LossFunction
+from layerzoo.training.graphs import GraphedGradients, LossFunction
 from tests.support.plain_layers import as_plain
 
 
@@ -43,10 +43,14 @@ class Step:
         torch.set_float32_matmul_precision("high")
         with self.autocast():
             if self.needs_graph:
-                self.loss, self.needs_graph = GraphedLoss(self.loss, self.model, *self.batch), False
+                self.loss = GraphedGradients(self.loss, self.model, *self.batch)
+                self.needs_graph = False
             (loss,) = self.loss(*self.batch)
         self.optimizer.zero_grad()
-        loss.backward()
+        if isinstance(self.loss, GraphedGradients):
+            self.loss.hand_over()
+        else:
+            loss.backward()
         self.optimizer.step()
         torch.set_float32_matmul_precision(precision)
 

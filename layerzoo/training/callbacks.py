@@ -1,5 +1,6 @@
 """Small callbacks: signals, seeds, limits, compilation and graphs, the test's progress."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from layerzoo import native
 from layerzoo.data.loaders import TORCH_RANDOMNESS, TrainingBatches, derive_seed
 from layerzoo.errors import UserError
 from layerzoo.training import report
-from layerzoo.training.graphs import GraphedLoss
+from layerzoo.training.graphs import GraphedGradients, GraphedLoss
 from layerzoo.training.stopping import StopSignals
 from layerzoo.training.task import Task
 from layerzoo.training.trainer_setup import Rank
@@ -93,9 +94,11 @@ class Accelerate(Callback):
             return
         task.to(rank.device)
         example = next(iter(self._batches))
+        needs_autograd = rank.distributed or trainer.accumulate_grad_batches > 1
+        graphed = GraphedLoss if needs_autograd else partial(GraphedGradients, clip=task.clip)
         try:
             with trainer.precision_plugin.train_step_context():
-                task.step_function = GraphedLoss(task.step_function, task, *example)
+                task.step_function = graphed(task.step_function, task, *example)
         except RuntimeError as error:
             if "captur" not in str(error).lower():
                 raise

@@ -58,6 +58,7 @@ class GraphedLoss:
             self._gradients = [
                 g if g.stride() == p.stride() else torch.empty_like(p).copy_(g) for p, g in used
             ]
+            self._finish_gradients()
         torch._C._cuda_clearCublasWorkspaces()
 
     def __call__(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
@@ -68,8 +69,52 @@ class GraphedLoss:
             if static is not None and value is not None:
                 static.copy_(value)
         self._graph.replay()
-        loss = _KnownGradients.apply(self._results[0], self._gradients, *self._parameters)
-        return loss, *(result.clone() for result in self._results[1:])
+        return self._replayed_loss(), *(result.clone() for result in self._results[1:])
+
+    def _finish_gradients(self) -> None:
+        """The last part of the graph."""
+
+    def _replayed_loss(self) -> Tensor:
+        return _KnownGradients.apply(self._results[0], self._gradients, *self._parameters)
+
+
+class GraphedGradients(GraphedLoss):
+    """For steps of one batch on one rank, where autograd would only pass the gradients on.
+
+    That trip and clipping take the host longer than the GPU needs for a small network's step. So
+    the graph also runs `clip(parameters)`, a replay's loss requires no grad, and `hand_over` takes
+    the place of its `backward`.
+    """
+
+    def __init__(
+        self,
+        function: LossFunction,
+        module: nn.Module,
+        *example: Tensor | None,
+        clip: Callable[[list[nn.Parameter]], None] | None = None,
+    ) -> None:
+        self._clip = clip
+        super().__init__(function, module, *example)
+
+    def hand_over(self) -> None:
+        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+            parameter.grad = gradient
+
+    def _finish_gradients(self) -> None:
+        # Autograd may give two parameters one tensor, which must not be scaled twice.
+        seen = set()
+        for place, gradient in enumerate(self._gradients):
+            if (storage := gradient.untyped_storage().data_ptr()) in seen:
+                self._gradients[place] = gradient.clone()
+            seen.add(storage)
+        if self._clip:
+            self.hand_over()
+            self._clip(self._parameters)
+            for parameter in self._parameters:
+                parameter.grad = None
+
+    def _replayed_loss(self) -> Tensor:
+        return self._results[0].clone()
 
 
 class _KnownGradients(torch.autograd.Function):

@@ -15,7 +15,7 @@ from layerzoo.data.loaders import Share
 from layerzoo.data.sets import Batch
 from layerzoo.errors import UserError, suggest
 from layerzoo.training.checkpoint import Description
-from layerzoo.training.graphs import LossFunction
+from layerzoo.training.graphs import GraphedGradients, LossFunction
 
 _TASKS = {
     "classification": "layerzoo.training.classification:Classification",
@@ -47,6 +47,7 @@ class Task(LightningModule, ABC):
         self._total_loss = SumMetric(nan_strategy="disable").set_dtype(torch.float64)
         self._samples = SumMetric(nan_strategy="disable").set_dtype(torch.float64)
         self.step_function: LossFunction = self.loss_and_scores
+        self._graph_has_clipped = False
         self.make_optimizers: Callable[[], Any] | None = None
         self.results: dict[str, Any] = {}
         """Of the latest validation or test pass, over all ranks."""
@@ -99,6 +100,14 @@ class Task(LightningModule, ABC):
         loss, scores = self.step_function(*batch)
         return {"loss": loss, "scores": scores}
 
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self.step_function, GraphedGradients) and not loss.requires_grad:
+            self.step_function.hand_over()
+            self._graph_has_clipped = True
+        else:
+            loss.backward(*args, **kwargs)
+            self._graph_has_clipped = False
+
     def evaluate(self, batch: Any) -> None:
         """Score a `Batch`. Override it where the evaluation set holds items of another kind."""
         prediction = self.forward(batch.points, batch.features)
@@ -149,12 +158,13 @@ class Task(LightningModule, ABC):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         # Lightning's own refuses fused optimizers under bf16, where no loss scale is in the way.
-        if gradient_clip_val:
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            if gradient_clip_algorithm == "value":
-                nn.utils.clip_grad_value_(parameters, gradient_clip_val)
-            else:
-                nn.utils.clip_grad_norm_(parameters, gradient_clip_val)
+        if not self._graph_has_clipped:
+            self.clip([p for group in optimizer.param_groups for p in group["params"]])
+
+    def clip(self, parameters: list[nn.Parameter]) -> None:
+        if limit := self.trainer.gradient_clip_val:
+            by_value = self.trainer.gradient_clip_algorithm == "value"
+            (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)(parameters, limit)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["layerzoo"] = self.description.stored()

@@ -91,7 +91,8 @@ def assert_repeats(function, *inputs, runs=10):
 
 def assert_device_assertion(code, message):
     """A device-side assertion ends the CUDA context, so `code` runs in a process of its own."""
-    script = f"import torch\nfrom layerzoo.ops import *\n{textwrap.dedent(code)}\ntorch.cuda.synchronize()"
+    imports = "import torch\nfrom layerzoo.ops import *"
+    script = f"{imports}\n{textwrap.dedent(code)}\ntorch.cuda.synchronize()"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode != 0
     assert "Assertion" in result.stdout + result.stderr

@@ -3,7 +3,7 @@ import torch
 from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import TINY, assert_same_weights, history, weights
 
-from layerzoo.training.graphs import GraphedLoss
+from layerzoo.training.graphs import GraphedGradients, GraphedLoss
 
 pytestmark = pytest.mark.cuda
 GPU = "trainer.accelerator=gpu"
@@ -26,10 +26,26 @@ def test_replay_gives_eager_gradients_and_other_shapes_run_eagerly():
     assert module[1].weight.grad is None
 
 
+def test_a_gradient_that_two_parameters_share_is_clipped_once():
+    pair = torch.nn.ParameterList([torch.zeros(2), torch.zeros(2)]).cuda()
+    graphed = GraphedGradients(
+        lambda x: (((pair[0] + pair[1]) * x).sum(),),
+        pair,
+        torch.zeros(2, device="cuda"),
+        clip=lambda parameters: torch.nn.utils.clip_grad_norm_(parameters, 50**0.5 / 10),
+    )
+    graphed(torch.tensor([3.0, 4.0], device="cuda"))
+    graphed.hand_over()
+    for parameter in pair:
+        torch.testing.assert_close(parameter.grad.cpu(), torch.tensor([0.3, 0.4]))
+
+
+@pytest.mark.parametrize("batches", [1, 2])
 @pytest.mark.parametrize("model", [TINY, TINY_SHAPES], ids=["mlp", "stack"])
-def test_graphs_change_no_weight(tmp_path, model):
+def test_graphs_change_no_weight(tmp_path, model, batches):
     run = *model, GPU, "trainer.max_epochs=2", "trainer.deterministic=true", "optimizer=sgd"
-    run = *run, "trainer.accumulate_grad_batches=2", "data.val_fraction=0.2"
+    run = *run, f"trainer.accumulate_grad_batches={batches}", "data.val_fraction=0.2"
+    run = *run, "trainer.gradient_clip_val=0.5"
     train(tmp_path / "eager", *run)
     train(tmp_path / "graphed", *run, "trainer.cuda_graphs=true")
     torch.testing.assert_close(weights(tmp_path / "eager"), weights(tmp_path / "graphed"))
