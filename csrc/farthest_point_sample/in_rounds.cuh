@@ -11,59 +11,13 @@
 // The team meets after each step. 30,000 samples of a LiDAR sweep take about 60 rounds.
 #pragma once
 
-#include <cmath>
-
-#include "farthest_point_sample/farthest_point_sample.h"
-#include "farthest_point_sample/key_bins.cuh"
-#include "farthest_point_sample/points.cuh"
-#include "farthest_point_sample/warp.cuh"
+#include "farthest_point_sample/workspace.cuh"
 
 namespace layerzoo::in_rounds {
 
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kJudged = 128;  // points of the window that a block judges at a time
-
-// Points that a warp updates together, under one box.
-template <typename Point>
-constexpr int kChunkOf = kWarp * Point::kPerLane;
-
-template <typename Real>
-struct Accepted {
-  Key<Real> key;
-  Key<Real> top, bottom;  // of its round's window; both only fall from round to round
-};
-
-template <typename Real>
-struct TeamCounters {
-  // Three in rotation: one is filled, one may still be read, one is cleared.
-  struct alignas(128) Tally {
-    int histogram[KeyBins<Real>::kCount];
-    int gathered;
-  } tallies[3];
-  alignas(128) unsigned arrivals;
-};
-
-template <typename Real>
-struct Workspace {
-  int team_size;  // blocks
-  int window;     // points
-  int shortest;   // shorter clouds are another kernel's
-
-  // By row of the batch. A cloud's coordinates are (D, length).
-  const int* order;  // rows, each cloud's in the order in which to chunk them; null: as given
-  Real* coordinates;
-  Key<Real>* keys;
-  Accepted<Real>* accepted;
-  Box<Real>* boxes;  // by chunk
-
-  // By team. A window's coordinates are (D, window).
-  TeamCounters<Real>* counters;
-  Real* window_coordinates;
-  Key<Real>* window_keys;
-  int* window_rows;
-  bool* window_accepts;
-};
 
 template <typename Real, typename Point>
 class Team {
@@ -100,7 +54,7 @@ class Team {
 
   __device__ void sample_own_clouds() {
     for (int bin = threadIdx.x; bin < Bins::kCount; bin += kThreads) shared_.histogram[bin] = 0;
-    for (int64_t b = team_; b < sampling_.batch.clouds; b += gridDim.x / space_.team_size) {
+    for (int64_t b = team_; b < sampling_.batch.clouds; b += space_.teams) {
       cloud_ = sampling_.cloud<Real>(b);
       if (cloud_.length < space_.shortest || cloud_.count == 0) continue;
       const int64_t first_row = sampling_.batch.start(b);
@@ -108,7 +62,9 @@ class Team {
       keys_ = space_.keys + first_row;
       accepted_ = space_.accepted + first_row;
       boxes_ = space_.boxes + first_row / kChunk + b;
-      write_in_order(run_rounds(first_row));
+      const int accepted = run_rounds(first_row);
+      write_in_order(accepted_, accepted, cloud_, member_ * kThreads + threadIdx.x,
+                     space_.team_size * kThreads);
     }
   }
 
@@ -413,42 +369,6 @@ class Team {
     return shared_.sample_count;
   }
 
-  // A key's place is the number of keys that precede it. Only the rounds whose windows held it
-  // need counting: earlier ones precede it whole. A few lanes share each key.
-  __device__ void write_in_order(int accepted) const {
-    constexpr int kLanes = 2;
-    const int64_t thread = member_ * kThreads + threadIdx.x, threads = space_.team_size * kThreads;
-    for (int64_t item = thread; item < round_up(int64_t{accepted} * kLanes, kWarp);
-         item += threads) {
-      const Key<Real> key = accepted_[min(item / kLanes, int64_t{accepted - 1})].key;
-      const int begin =
-          leading(accepted, [&](int i) { return !key.precedes(accepted_[i].bottom); });
-      const int end = leading(accepted, [&](int i) { return !key.precedes(accepted_[i].top); });
-      int before = 0;
-#pragma unroll 8
-      for (int i = begin + item % kLanes; i < end; i += kLanes) {
-        before += accepted_[i].key.precedes(key);
-      }
-      const int place = begin + warp_sum(before, kLanes);
-      if (item % kLanes == 0 && item / kLanes < accepted && place < cloud_.count) {
-        cloud_.index[place] = key.index;
-      }
-    }
-    for (int64_t place = accepted + thread; place < cloud_.count; place += threads) {
-      cloud_.index[place] = -1;
-    }
-  }
-
-  // How many of [0, count) hold, given that those that do come first.
-  template <typename Predicate>
-  __device__ static int leading(int count, const Predicate& holds) {
-    int found = 0;
-    for (int step = 1 << (31 - __clz(count)); step > 0; step /= 2) {
-      if (step <= count - found && holds(found + step - 1)) found += step;
-    }
-    return found;
-  }
-
   // A barrier for the team, which also publishes its writes. The launch is cooperative.
   __device__ void meet() {
     __syncthreads();
@@ -495,35 +415,10 @@ __global__ __launch_bounds__(kThreads,
 // Samples the clouds of `shortest` points or more.
 template <typename Real, typename Point>
 void run(Sampling sampling, int shortest, const int* order, CudaRuntime& runtime) {
-  const int64_t rows = sampling.batch.rows, length = std::max<int64_t>(sampling.batch.capacity, 1);
-  const int64_t blocks = multiprocessors();
-  // As many teams as there can be clouds of full length, so that none of those waits for another.
-  const int64_t teams =
-      std::clamp<int64_t>(rows / length, 1, std::min(blocks, sampling.batch.clouds));
-  const int team_size = std::min(blocks / teams, ceil_div(length, 4 * kChunkOf<Point>));
-  // Judging costs the window's square.
-  const int window = std::min({Point::kMaxWindow, static_cast<int>(160 * std::sqrt(team_size)),
-                               static_cast<int>(round_up(ceil_div(length, 16), kWarp))});
-  const int64_t slots = teams * window;
-  Workspace<Real> space{
-      .team_size = team_size,
-      .window = window,
-      .shortest = shortest,
-      .order = order,
-      .coordinates = runtime.scratch<Real>(rows * sampling.dimensions),
-      .keys = runtime.scratch<Key<Real>>(rows),
-      .accepted = runtime.scratch<Accepted<Real>>(rows),
-      .boxes = runtime.scratch<Box<Real>>(rows / kChunkOf<Point> + sampling.batch.clouds + 1),
-      .counters = runtime.scratch<TeamCounters<Real>>(teams),
-      .window_coordinates = runtime.scratch<Real>(slots * sampling.dimensions),
-      .window_keys = runtime.scratch<Key<Real>>(slots),
-      .window_rows = runtime.scratch<int>(slots),
-      .window_accepts = runtime.scratch<bool>(slots),
-  };
-  clear(space.counters, teams * sizeof(TeamCounters<Real>), runtime);
+  Workspace<Real> space = make_workspace<Real, Point>(sampling, shortest, order, runtime);
   void* arguments[] = {&sampling, &space};
   check_cuda(cudaLaunchCooperativeKernel(reinterpret_cast<void*>(sample<Real, Point>),
-                                         teams * team_size, kThreads, arguments, 0,
+                                         space.teams * space.team_size, kThreads, arguments, 0,
                                          runtime.stream()));
 }
 
