@@ -10,4 +10,4 @@ data:
     shuffle: true
 
 trainer:
-  max_epochs: 50
+  max_epochs: 30
