@@ -111,6 +111,13 @@ class Call final : public DeviceRuntime {
     return {clouds, capacity, clouds * capacity, {}, indices(lengths)};
   }
 
+  // Of `rows` rows, which (B + 1,) offsets cut into clouds of at most `longest`.
+  Batch packed_batch(int64_t rows, const Tensor& offsets, int64_t longest) {
+    require(offsets.dim() == 1 && offsets.size(0) > 0, "offsets of shape (B + 1,)");
+    require(rows >= 0 && longest >= 0, "sizes of 0 or more");
+    return {offsets.size(0) - 1, std::min(rows, longest), rows, indices(offsets)};
+  }
+
   // For deterministic gradients of a (B, ...) neighbour table. Null unless it is needed: CPU
   // kernels always sum in slot order.
   SortedSlots sorted_slots(const Tensor& table, bool deterministic) {

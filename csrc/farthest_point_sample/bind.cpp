@@ -31,28 +31,13 @@ Tensor sample_padded(Tensor points, int64_t count, int64_t start, std::optional<
   return run(call, points, batch, start, starts, {clouds, count}, {clouds, count, clouds * count});
 }
 
-Tensor steps_of(const Tensor& offsets) {
-  using torch::stable::detail::from;
-  StableIValue stack[] = {from(offsets), from(int64_t{1}), from(int64_t{0}), from(std::nullopt),
-                          from(std::nullopt)};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::diff", "", stack, TORCH_ABI_VERSION));
-  return torch::stable::detail::to<Tensor>(stack[0]);
-}
-
 Tensor sample_packed(Tensor points, Tensor offsets, Tensor sample_offsets, int64_t total,
                      int64_t max_length, int64_t start, std::optional<Tensor> starts) {
   require(points.dim() == 2, "points of shape (N, D)");
-  require(
-      offsets.dim() == 1 && offsets.size(0) > 0 && sizes_of(sample_offsets) == sizes_of(offsets),
-      "offsets and sample_offsets of shape (B + 1,)");
+  require(sizes_of(sample_offsets) == sizes_of(offsets), "as many sample_offsets as offsets");
   Call call(points);
-  const int64_t clouds = offsets.size(0) - 1, rows = points.size(0);
-  const Tensor lengths = steps_of(offsets), counts = steps_of(sample_offsets);
-  return run(
-      call, points,
-      {clouds, std::min(rows, max_length), rows, call.indices(offsets), call.indices(lengths)},
-      start, starts, {total},
-      {clouds, total, total, call.indices(sample_offsets), call.indices(counts)});
+  return run(call, points, call.packed_batch(points.size(0), offsets, max_length), start, starts,
+             {total}, call.packed_batch(total, sample_offsets, total));
 }
 
 }  // namespace

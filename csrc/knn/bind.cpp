@@ -1,5 +1,6 @@
 #include "common/torch.h"
 #include "knn/distance_gradient.h"
+#include "knn/narrow.h"
 #include "spatial/search.h"
 
 namespace layerzoo {
@@ -60,36 +61,34 @@ Pair ball_query(Tensor query, Tensor points, double radius, int64_t k, bool by_i
              call, query, points, method);
 }
 
-// The lengths of the clouds that (B + 1,) offsets delimit.
-Tensor differences(const Tensor& offsets) {
-  require(offsets.dim() == 1 && offsets.size(0) > 0, "offsets of shape (B + 1,)");
-  namespace detail = torch::stable::detail;
-  StableIValue stack[] = {detail::from(offsets), detail::from(int64_t{1}), detail::from(int64_t{0}),
-                          detail::from(std::nullopt), detail::from(std::nullopt)};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::diff", "", stack, TORCH_ABI_VERSION));
-  return detail::to<Tensor>(stack[0]);
-}
-
-Pair search_packed(Tensor query, Tensor points, Tensor query_offsets, Tensor offsets, double radius,
-                   int64_t k, bool by_index, bool exclude_self, std::string method) {
+Pair search_packed(Tensor query, Tensor points, Tensor query_offsets, Tensor offsets,
+                   int64_t max_length, double radius, int64_t k, bool by_index, bool exclude_self,
+                   std::string method) {
   require(query.dim() == 2 && points.dim() == 2, "query and points of shape (N, D)");
   Call call(query);
-  const Tensor query_lengths = differences(query_offsets), lengths = differences(offsets);
-  const auto batch = [&](const Tensor& rows, const Tensor& starts, const Tensor& counts) {
-    return Batch{counts.size(0), rows.size(0), rows.size(0), call.indices(starts),
-                 call.indices(counts)};
-  };
-  Search search{.query_batch = batch(query, query_offsets, query_lengths),
-                .batch = batch(points, offsets, lengths),
-                .k = k,
-                .radius = radius,
-                .by_index = by_index,
-                .exclude_self = exclude_self};
-  if (search.query_batch.starts.data == search.batch.starts.data) {
-    search.query_batch.lengths = search.batch.lengths;  // lets a self search be recognised
-  }
-  require(query_lengths.size(0) == lengths.size(0), "as many query_offsets as offsets");
-  return run(search, call, query, points, method);
+  return run({.query_batch = call.packed_batch(query.size(0), query_offsets, query.size(0)),
+              .batch = call.packed_batch(points.size(0), offsets, max_length),
+              .k = k,
+              .radius = radius,
+              .by_index = by_index,
+              .exclude_self = exclude_self},
+             call, query, points, method);
+}
+
+std::tuple<Tensor, Tensor, Tensor> search_int32(Tensor query, Tensor points, double radius,
+                                                int64_t k, bool by_index, bool root) {
+  const auto [index, distance] = ball_query(query, points, radius, k, by_index, {}, {}, "auto");
+  Call call(query);
+  Tensor narrow = call.empty(sizes_of(index), ScalarType::Int);
+  narrow_neighbors({.dtype = dtype_of(distance),
+                    .slots = index.numel(),
+                    .k = k,
+                    .repeat_first = by_index,
+                    .index = call.input<int64_t>(index),
+                    .narrow = static_cast<int32_t*>(narrow.mutable_data_ptr()),
+                    .rooted = root ? distance.mutable_data_ptr() : nullptr},
+                   call);
+  return {index, distance, narrow};
 }
 
 Tensor neighbor_distance(Tensor, Tensor, Tensor, Tensor squared_distance) {
@@ -126,6 +125,7 @@ LZ_REGISTER(library) {
   library.impl("knn", TORCH_BOX(&knn));
   library.impl("ball_query", TORCH_BOX(&ball_query));
   library.impl("search_packed", TORCH_BOX(&search_packed));
+  library.impl("search_int32", TORCH_BOX(&search_int32));
   library.impl("neighbor_distance", TORCH_BOX(&neighbor_distance));
   library.impl("neighbor_distance_backward", TORCH_BOX(&neighbor_distance_backward));
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "knn/distance_gradient.h"
+#include "knn/narrow.h"
 
 namespace layerzoo {
 namespace {
@@ -26,6 +27,12 @@ void pull_clouds(const DistanceGradient& gradient, CpuRuntime& runtime) {
 void distance_gradient(const DistanceGradient& gradient, CpuRuntime& runtime) {
   if (gradient.dtype == DType::kFloat64) return pull_clouds<double>(gradient, runtime);
   pull_clouds<float>(gradient, runtime);
+}
+
+void narrow_neighbors(const Narrowing& narrowing, CpuRuntime& runtime) {
+  runtime.parallel_for(narrowing.slots, grain_for(2), [&](int64_t begin, int64_t end) {
+    for (int64_t slot = begin; slot < end; ++slot) narrowing.write(slot);
+  });
 }
 
 }  // namespace layerzoo

@@ -1,5 +1,6 @@
 #include "common/cuda.cuh"
 #include "knn/distance_gradient.h"
+#include "knn/narrow.h"
 
 namespace layerzoo {
 namespace {
@@ -13,6 +14,10 @@ __global__ void pull_neighbors(DistanceGradient gradient) {
                    [](T* sum, T term) { atomicAdd(sum, term); });
 }
 
+__global__ void narrow_slots(const Narrowing narrowing) {
+  if (global_thread() < narrowing.slots) narrowing.write(global_thread());
+}
+
 }  // namespace
 
 void distance_gradient(const DistanceGradient& gradient, CudaRuntime& runtime) {
@@ -20,6 +25,10 @@ void distance_gradient(const DistanceGradient& gradient, CudaRuntime& runtime) {
   clear(gradient.points_grad, axes * gradient.length * size_of(gradient.dtype), runtime);
   launch(gradient.dtype == DType::kFloat64 ? pull_neighbors<double> : pull_neighbors<float>,
          thread_per_item(axes * gradient.queries), runtime, gradient);
+}
+
+void narrow_neighbors(const Narrowing& narrowing, CudaRuntime& runtime) {
+  launch(narrow_slots, thread_per_item(narrowing.slots), runtime, narrowing);
 }
 
 }  // namespace layerzoo

@@ -64,12 +64,14 @@ void search_clouds(const Search& search, CudaRuntime& runtime) {
   if (search.query_batch.rows == 0 || search.k == 0) return;
   const int per_block = queries_per_block(search.query_batch.rows);
   const Grid grid{ceil_div(search.query_batch.rows, per_block), kThreads};
+  // Tiles are a padded copy, so they don't suit a packed batch with a few long clouds.
+  const bool fits_tiles =
+      batch.capacity > PointGroup::kSize && batch.clouds * batch.capacity <= 4 * batch.rows;
   if (batch.rows > 0 && prefers_tree(search)) {
     const Tree<T, D> tree = build_tree<T, D>(search, runtime);
     launch(search.by_index ? search_by_tree<T, D, true> : search_by_tree<T, D, false>, grid,
            runtime, search, per_block, tree, search.queries_are_points() ? tree.order : nullptr);
-  } else if (std::is_same_v<T, float> && D == 3 && !search.by_index && !batch.starts &&
-             batch.capacity > PointGroup::kSize) {
+  } else if (std::is_same_v<T, float> && D == 3 && !search.by_index && fits_tiles) {
     const int per_cloud = ceil_div(batch.capacity, PointGroup::kSize);
     auto* groups = runtime.scratch<PointGroup>(batch.clouds * per_cloud);
     launch(make_groups, {batch.clouds * per_cloud, PointGroup::kSize}, runtime, search, per_cloud,

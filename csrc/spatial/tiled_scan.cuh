@@ -17,7 +17,7 @@ struct PointGroup {
   Pack<float, kPerLane> x[3][kWarp];
 };
 
-// A block per group of a padded batch, and a thread per point.
+// A block per group, and a thread per point.
 static __global__ void make_groups(Search search, int groups_per_cloud, PointGroup* groups) {
   using P = Point<float, 3>;
   const int cloud = blockIdx.x / groups_per_cloud;

@@ -30,10 +30,6 @@ def first_in_ball(
     return as_neighbors(query, points, *found)
 
 
-def int32_padded_with_zero(index: Tensor) -> Tensor:
-    return index.int().clamp_(min=0)
-
-
 def past_length(lengths: Tensor, size: int) -> Tensor:
     """(B, size), true from `lengths[b]` on."""
     return torch.arange(size, device=lengths.device) >= lengths.unsqueeze(1)

@@ -1,9 +1,12 @@
 """Stands in for the chamfer extension of completion networks, and for kaolin's chamfer distance."""
 
+import math
+
 from torch import Tensor, nn
 
 from layerzoo import ops
-from layerzoo.compat._common import int32_padded_with_zero
+from layerzoo.ops._search import as_neighbors
+from layerzoo.ops.search_int32 import search_int32
 
 __all__ = ["chamfer_3DDist", "chamfer_distance"]
 
@@ -13,14 +16,14 @@ class chamfer_3DDist(nn.Module):
 
     def forward(self, input1: Tensor, input2: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """(B, N, 3) and (B, M, 3) to squared distances (B, N) and (B, M), and int32 indices."""
-        index1, distance1 = ops.knn(input1, input2, 1)
-        index2, distance2 = ops.knn(input2, input1, 1)
-        return (
-            distance1.squeeze(2),
-            distance2.squeeze(2),
-            int32_padded_with_zero(index1.squeeze(2)),
-            int32_padded_with_zero(index2.squeeze(2)),
-        )
+        distance1, index1 = _nearest(input1, input2)
+        distance2, index2 = _nearest(input2, input1)
+        return distance1, distance2, index1, index2
+
+
+def _nearest(query: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    index, distance, narrow = search_int32(query, points, math.inf, 1, by_index=False)
+    return as_neighbors(query, points, index, distance)[1].squeeze(2), narrow.squeeze(2)
 
 
 def chamfer_distance(

@@ -4,8 +4,12 @@ Results have as many columns as there are edges, so each function waits for the 
 `num_workers` is accepted, but torch's own thread count applies.
 """
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,12 +24,23 @@ from layerzoo.ops._checks import (
     wide_type,
 )
 from layerzoo.ops._search import MAX_SPATIAL_DIMENSIONS
+from layerzoo.ops.edge_list import cloud_offsets, edge_list
 from layerzoo.ops.farthest_point_sample import farthest_point_sample_packed
 from layerzoo.ops.search_packed import search_packed
 
 __all__ = ["fps", "knn", "knn_graph", "radius", "radius_graph"]
 
 _FLOWS = ("source_to_target", "target_to_source")
+
+
+class _Offsets(NamedTuple):
+    """The first row of each cloud, and then the number of rows."""
+
+    on_device: Tensor
+    rows: list[int]
+
+    def sizes(self) -> list[int]:
+        return [end - start for start, end in pairwise(self.rows)]
 
 
 def knn(
@@ -100,26 +115,42 @@ def fps(
     `ptr` holds the first row of each cloud and then the number of rows; it overrides `batch`.
     """
     points = _rows("src", src).flatten(1)
-    sizes = _sizes_from_batch(src, batch, batch_size) if ptr is None else _sizes_from_ptr(src, ptr)
-    dtype = wide_type(src.dtype)
-    share = torch.as_tensor(0.5 if ratio is None else ratio, dtype=dtype, device="cpu").flatten()
+    if ptr is not None:
+        rows = _rows_from_ptr(points, ptr)
+    else:
+        rows = (
+            [0, len(points)] if batch is None else _offsets("batch", batch, points, batch_size).rows
+        )
+    sizes = np.diff(rows)
+    counts = _sample_counts(sizes, 0.5 if ratio is None else ratio, src.dtype)
+
+    # One copy takes the whole plan to the device.
+    plan = np.zeros((4, len(rows)), dtype=np.int64)
+    plan[0], plan[1, 1:], plan[2, :-1] = rows, counts.cumsum(), counts
+    if random_start:
+        plan[3, 1:] = torch.randint(2**62, sizes.shape, device="cpu").numpy() % np.maximum(sizes, 1)
+    total, longest = int(plan[1, -1]), int(sizes.max(initial=0))
+    offsets, sample_offsets, repeats, starts = torch.from_numpy(plan).to(src.device).unbind()
+    local = farthest_point_sample_packed(
+        points,
+        offsets,
+        sample_offsets,
+        total=total,
+        max_length=longest,
+        start=starts[1:] if random_start else 0,
+    )
+    return local.clamp_(min=0).add_(offsets.repeat_interleave(repeats, output_size=total))
+
+
+def _sample_counts(sizes: np.ndarray, ratio: float | Tensor, dtype: torch.dtype) -> np.ndarray:
+    """Rounded in the points' type, as torch_cluster does."""
+    kind = np.float64 if dtype == torch.float64 else np.float32
+    share = np.array(ratio.tolist() if isinstance(ratio, Tensor) else ratio, dtype=kind).ravel()
     if len(share) not in (1, len(sizes)) or not all(0 < part <= 1 for part in share.tolist()):
         raise ValueError(
             f"ratio must be above 0 and at most 1, once or for each cloud; got {ratio}"
         )
-    counts = (sizes.to(dtype) * share).ceil().long().minimum(sizes)
-    starts = torch.randint(2**62, sizes.shape) % sizes.clamp(min=1) if random_start else sizes * 0
-
-    # One copy takes the whole plan to the device.
-    plan = torch.zeros(3, len(sizes) + 1, dtype=torch.int64)
-    plan[:, 1:] = torch.stack([sizes.cumsum(0), counts.cumsum(0), starts])
-    total, longest = int(plan[1, -1]), max(sizes.tolist(), default=0)
-    offsets, sample_offsets, starts = plan.to(src.device)
-    local = farthest_point_sample_packed(
-        points, offsets, sample_offsets, total=total, max_length=longest, start=starts[1:]
-    )
-    first_rows = offsets[:-1].repeat_interleave(sample_offsets.diff(), output_size=total)
-    return local.clamp_(min=0).add_(first_rows)
+    return np.minimum(np.ceil(sizes.astype(kind) * share).astype(np.int64), sizes)
 
 
 def _rows(name: str, points: Tensor) -> Tensor:
@@ -128,35 +159,44 @@ def _rows(name: str, points: Tensor) -> Tensor:
     return (points.unsqueeze(1) if points.dim() == 1 else points).detach()
 
 
-def _sizes_from_batch(points: Tensor, batch: Tensor | None, batch_size: int | None) -> Tensor:
-    if batch is None:
-        return torch.tensor([len(points)])
-    _check_batch("batch", batch, points)
-    clouds, counts = torch.stack(batch.unique_consecutive(return_counts=True)).cpu()
-    sizes = counts.new_zeros(_count_clouds("batch", clouds.tolist(), batch_size))
-    return sizes.index_put_((clouds,), counts)
-
-
-def _sizes_from_ptr(points: Tensor, ptr: Tensor | Sequence[int]) -> Tensor:
+def _rows_from_ptr(points: Tensor, ptr: Tensor | Sequence[int]) -> list[int]:
     offsets = torch.as_tensor(ptr, device="cpu")
     check_indices("ptr", offsets, "B + 1")
     rows = offsets.tolist()
     if rows[:1] != [0] or rows[-1] != len(points) or rows != sorted(rows):
         raise ValueError(f"ptr must rise from 0 to the {len(points)} rows of src, got {offsets}")
-    return offsets.diff().long()
+    return rows
 
 
-def _check_batch(name: str, batch: Tensor, points: Tensor) -> None:
-    check_indices(name, batch, len(points))
+def _offsets(
+    name: str, batch: Tensor | None, points: Tensor, batch_size: int | None, clouds: int = 0
+) -> _Offsets:
+    """Of `batch_size` clouds if that is given, and else of at least `clouds`."""
+    count = len(points)
+    if batch is None:
+        return _Offsets(torch.arange(0, count + 1, count, device=points.device), [0, count])
+    check_indices(name, batch, count)
     check_same_device(**{"the points": points, name: batch})
+    if batch_size is None:
+        return _Offsets(*cloud_offsets(name, batch, clouds))
+    offsets = _Offsets(*cloud_offsets(name, batch, as_count("batch_size", batch_size)))
+    as_count("batch_size", batch_size, lowest=len(offsets.rows) - 1)
+    return offsets
 
 
-def _count_clouds(name: str, runs: list[int], batch_size: int | None) -> int:
-    """Checks the cloud numbers of a batch vector's runs."""
-    if runs != sorted(runs) or (runs and runs[0] < 0):
-        raise ValueError(f"{name} must be sorted and not negative; sort the points by cloud")
-    needed = runs[-1] + 1 if runs else 0
-    return needed if batch_size is None else as_count("batch_size", batch_size, lowest=needed)
+def _both_offsets(
+    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None
+) -> tuple[_Offsets, _Offsets]:
+    """Of as many clouds in `x` as in `y`; one object if they share their batch vector."""
+    of_x = _offsets("batch_x", batch_x, x, batch_size)
+    if batch_x is batch_y and len(x) == len(y):
+        return of_x, of_x
+    of_y = _offsets("batch_y", batch_y, y, batch_size, len(of_x.rows) - 1)
+    if len(of_y.rows) > len(of_x.rows):
+        of_x = _offsets("batch_x", batch_x, x, batch_size, len(of_y.rows) - 1)
+    if len(of_x.rows) != len(of_y.rows):
+        raise ValueError("batch_x and batch_y are both needed for more than one cloud")
+    return of_x, of_y
 
 
 def _edges(
@@ -180,7 +220,7 @@ def _edges(
         return torch.empty(2, 0, dtype=torch.int64, device=x.device)
     check_floats("x", points, "N", "D")
     check_floats("y", query, "M", points.shape[1])
-    query_offsets, offsets = _offsets(points, query, batch_x, batch_y, batch_size)
+    offsets, query_offsets = _both_offsets(points, query, batch_x, batch_y, batch_size)
 
     # The searches skip by place in the cloud, which is the row only if both sides are cut alike,
     # and a ball in feature space can't skip at all.
@@ -188,19 +228,13 @@ def _edges(
     skip_now = skip_self and query_offsets is offsets and not is_wide_ball
     skip_later = skip_self and not skip_now
     index = _search(query, points, query_offsets, offsets, k + skip_later, r, skip_now)
-    is_edge = index >= 0
-    if batch_y is not None:
-        index += offsets[batch_y].unsqueeze(1)
     if skip_later:
-        is_edge &= index != torch.arange(len(index), device=index.device).unsqueeze(1)
-        is_edge &= is_edge.cumsum(1) <= k
-
-    slots = is_edge.view(-1).nonzero().view(-1)
-    edges = slots.new_empty(2, len(slots))
-    centres, neighbors = edges.unbind()[:: -1 if flow == "source_to_target" else 1]
-    torch.div(slots, index.shape[1], rounding_mode="trunc", out=centres)
-    torch.index_select(index.view(-1), 0, slots, out=neighbors)
-    return edges
+        own = torch.arange(len(index), device=index.device)
+        if batch_y is not None:
+            own -= offsets.on_device[batch_y]
+        is_edge = (index >= 0) & (index != own.unsqueeze(1))
+        index = index.where(is_edge & (is_edge.cumsum(1) <= k), -1)
+    return edge_list(index, batch_y, offsets.on_device, flow == "source_to_target")
 
 
 def _unit_rows(points: Tensor) -> Tensor:
@@ -209,47 +243,32 @@ def _unit_rows(points: Tensor) -> Tensor:
     return points / torch.linalg.vector_norm(points, dim=-1, keepdim=True)
 
 
-def _offsets(
-    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None
-) -> tuple[Tensor, Tensor]:
-    """Where the clouds start in `y` and in `x`; one tensor if they share their batch vector."""
-    is_shared = batch_x is batch_y and len(x) == len(y)
-    sides = [("batch_x", batch_x, x)] + [("batch_y", batch_y, y)] * (not is_shared)
-    clouds = 1
-    for name, batch, points in sides:
-        if batch is not None:
-            _check_batch(name, batch, points)
-            clouds = max(
-                clouds, _count_clouds(name, batch.unique_consecutive().tolist(), batch_size)
-            )
-    if clouds > 1 and (batch_x is None or batch_y is None):
-        raise ValueError("batch_x and batch_y are both needed for more than one cloud")
-    numbers = torch.arange(clouds + 1, device=x.device)
-    offsets = [
-        numbers * len(points) if batch is None else torch.searchsorted(batch.contiguous(), numbers)
-        for _, batch, points in sides
-    ]
-    return offsets[-1], offsets[0]
-
-
 def _search(
     query: Tensor,
     points: Tensor,
-    query_offsets: Tensor,
-    offsets: Tensor,
+    query_offsets: _Offsets,
+    offsets: _Offsets,
     k: int,
     r: float | None,
     skip_self: bool,
 ) -> Tensor:
     """(M, k) indices local to each cloud: the nearest, or with a radius the lowest."""
+    sizes = offsets.sizes()
     if points.shape[1] <= MAX_SPATIAL_DIMENSIONS:
-        clouds = query, points, query_offsets, offsets
-        if r is None:
-            return search_packed(*clouds, k, exclude_self=skip_self).index
-        return search_packed(*clouds, k, radius=r, by_index=True, exclude_self=skip_self).index
+        return search_packed(
+            query,
+            points,
+            query_offsets.on_device,
+            offsets.on_device,
+            k,
+            max_length=max(sizes),
+            radius=math.inf if r is None else r,
+            by_index=r is not None,
+            exclude_self=skip_self,
+        ).index
 
     # Feature space has no packed search: equal clouds go as one batch, and others one by one.
-    query_sizes, sizes = torch.stack([query_offsets, offsets]).diff().tolist()
+    query_sizes = query_offsets.sizes()
     count = len(sizes) if len(set(query_sizes)) == len(set(sizes)) == 1 else 1
 
     def batches(rows: Tensor, lengths: list[int]) -> Sequence[Tensor]:

@@ -1,7 +1,7 @@
 """The functional API. Importing it registers every op under `torch.ops.layerzoo`."""
 
-from layerzoo.ops import _batch_norm  # noqa: F401 (exported programs need its ops)
-from layerzoo.ops import search_packed as _search_packed  # noqa: F401 (registers its schema)
+# Not public, but exported programs need their schemas.
+from layerzoo.ops import _batch_norm, channel_sum, edge_list, search_int32, search_packed  # noqa: F401
 from layerzoo.ops._search import Neighbors
 from layerzoo.ops.ball_query import ball_query
 from layerzoo.ops.chamfer import chamfer_distance

@@ -44,6 +44,18 @@ def checked_clouds(
     return query, points
 
 
+def checked_spatial_clouds(
+    query: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Both clouds as the searches in up to eight dimensions take them."""
+    query, points = widened(*checked_clouds(query, points, query_lengths, lengths))
+    if points.shape[2] > MAX_SPATIAL_DIMENSIONS:
+        raise ValueError(
+            f"points must have at most {MAX_SPATIAL_DIMENSIONS} coordinates, got {points.shape[2]}"
+        )
+    return query, points
+
+
 def widened(query: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """Contiguous, of at least float32, and still one tensor if they were: that search is faster."""
     dtype = wide_type(points.dtype)

@@ -4,14 +4,7 @@ from torch import Tensor
 
 from layerzoo.ops._checks import as_count, check_choice
 from layerzoo.ops._registry import define
-from layerzoo.ops._search import (
-    MAX_SPATIAL_DIMENSIONS,
-    Neighbors,
-    as_neighbors,
-    checked_clouds,
-    fake_neighbors,
-    widened,
-)
+from layerzoo.ops._search import Neighbors, as_neighbors, checked_spatial_clouds, fake_neighbors
 from layerzoo.reference import knn as reference
 
 
@@ -41,11 +34,7 @@ def ball_query(
     Returns:
         `(index, squared_distance)`, each (B, M, k).
     """
-    query, points = widened(*checked_clouds(query, points, query_lengths, lengths))
-    if points.shape[2] > MAX_SPATIAL_DIMENSIONS:
-        raise ValueError(
-            f"points must have at most {MAX_SPATIAL_DIMENSIONS} coordinates, got {points.shape[2]}"
-        )
+    query, points = checked_spatial_clouds(query, points, query_lengths, lengths)
     check_choice("select", select, ("first", "nearest"))
     options = (as_radius(radius), as_count("k", k), select == "first", query_lengths, lengths)
     return as_neighbors(query, points, *_ball_query(query, points, *options))

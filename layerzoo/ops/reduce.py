@@ -63,7 +63,7 @@ def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     features, index, weights = ctx.saved_tensors
     grad_features = None
-    grad_weights = None if features is None else _dot(features, index, grad)
+    grad_weights = None if features is None else dot_neighbors(features, index, grad)
     if ctx.is_mean:
         counts = (index >= 0).sum(2, keepdim=True).clamp(min=1).to(wide_type(grad.dtype))
         weights = counts.reciprocal().expand_as(index) if weights is None else weights / counts
@@ -121,7 +121,7 @@ def _dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_features, None, _sum(features, index, grad, False)
 
 
-_dot = define(
+dot_neighbors = define(
     "dot_neighbors(Tensor features, Tensor index, Tensor rows) -> Tensor",
     library="reduce",
     reference=reference.dot_neighbors,

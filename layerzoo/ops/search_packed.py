@@ -18,6 +18,7 @@ def search_packed(
     offsets: Tensor,
     k: int,
     *,
+    max_length: int,
     radius: float = math.inf,
     by_index: bool = False,
     exclude_self: bool = False,
@@ -28,6 +29,7 @@ def search_packed(
         query: (M, D), with D at most 8.
         points: (N, D).
         query_offsets, offsets: (B + 1,); cloud b is rows `offsets[b]:offsets[b + 1]`.
+        max_length: no cloud of `points` is longer. The tighter this bound, the faster.
         exclude_self: skips a cloud's point `i` for its query `i`.
 
     Returns:
@@ -46,14 +48,20 @@ def search_packed(
     check_same_device(query=query, points=points, query_offsets=query_offsets, offsets=offsets)
     clouds = widened(*promote(query, points))
     options = (as_radius(radius), as_count("k", k), by_index, exclude_self)
-    return Neighbors(*_search_packed(*clouds, query_offsets, offsets, *options))
+    return Neighbors(
+        *_search_packed(
+            *clouds, query_offsets, offsets, as_count("max_length", max_length), *options
+        )
+    )
 
 
 _search_packed = define(
     "search_packed(Tensor query, Tensor points, Tensor query_offsets, Tensor offsets, "
-    'float radius, SymInt k, bool by_index, bool exclude_self, str method="auto") '
-    "-> (Tensor, Tensor)",
+    "SymInt max_length, float radius, SymInt k, bool by_index, bool exclude_self, "
+    'str method="auto") -> (Tensor, Tensor)',
     library="knn",
     reference=reference.search_packed,
-    fake=lambda query, points, query_offsets, offsets, radius, k, *_: fake_neighbors(query, k),
+    fake=lambda query, points, query_offsets, offsets, max_length, radius, k, *_: fake_neighbors(
+        query, k
+    ),
 )

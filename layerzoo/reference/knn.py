@@ -40,11 +40,20 @@ def ball_query(
     return _search(query, points, radius, k, by_index, query_lengths, lengths, False)
 
 
+def search_int32(
+    query: Tensor, points: Tensor, radius: float, k: int, by_index: bool, root: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    index, distance = ball_query(query, points, radius, k, by_index)
+    narrow = index.where(index >= 0, index[:, :, :1]) if by_index else index
+    return index, distance.sqrt() if root else distance, narrow.clamp(min=0).int()
+
+
 def search_packed(
     query: Tensor,
     points: Tensor,
     query_offsets: Tensor,
     offsets: Tensor,
+    max_length: int,
     radius: float,
     k: int,
     by_index: bool,
@@ -53,7 +62,8 @@ def search_packed(
 ) -> Pair:
     for starts, rows in ((query_offsets, len(query)), (offsets, len(points))):
         check_range("offsets", starts, 0, rows, ValueError)
-        check_range("lengths", starts.diff(), 0, rows, ValueError)
+    check_range("lengths", query_offsets.diff(), 0, len(query), ValueError)
+    check_range("lengths", offsets.diff(), 0, max_length, ValueError)
     index = query.new_full((len(query), k), -1, dtype=torch.int64)
     distance = query.new_full((len(query), k), math.inf)
     for cloud in range(len(offsets) - 1):

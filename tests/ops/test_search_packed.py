@@ -30,19 +30,20 @@ def test_every_method_matches_the_reference(
 
     query, query_offsets = packed([queries for queries, _ in sizes])
     points, offsets = (query, query_offsets) if is_self_search else packed([n for _, n in sizes])
-    arguments = (query, points, query_offsets, offsets, radius, k, *flags)
+    longest = int(offsets.diff().max()) + unused_rows
+    arguments = (query, points, query_offsets, offsets, longest, radius, k, *flags)
     assert_methods_match_reference("search_packed", *arguments)
 
 
 def test_indices_are_local_to_their_cloud(device):
     points = on_axis([0, 1, 0, 5, 4], device)[0]
     offsets = torch.tensor([0, 2, 2, 5], device=device)
-    index, _ = search_packed(points, points, offsets, offsets, 2, exclude_self=True)
+    index, _ = search_packed(points, points, offsets, offsets, 2, max_length=3, exclude_self=True)
     assert index.tolist() == [[1, -1], [0, -1], [2, 1], [2, 0], [1, 0]]
 
 
-@pytest.mark.parametrize("offsets", [[0, 5], [3, 2], [-1, 2]])
+@pytest.mark.parametrize("offsets", [[0, 5], [3, 2], [-1, 2], [0, 4]])
 def test_bad_offsets(offsets):
     points = torch.zeros(4, 3)
     with pytest.raises(ValueError, match="must be between"):
-        search_packed(points, points, torch.tensor([0, 4]), torch.tensor(offsets), 1)
+        search_packed(points, points, torch.tensor([0, 4]), torch.tensor(offsets), 1, max_length=3)

@@ -1,30 +1,44 @@
 """The functions and groupers of `pointnet2_ops.pointnet2_utils`."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from layerzoo import ops
-from layerzoo.compat._common import int32_padded_with_zero
-from layerzoo.ops._checks import check_floats, check_indices
+from layerzoo.ops._checks import (
+    as_count,
+    as_radius,
+    check_floats,
+    check_indices,
+    check_same_device,
+    promote,
+    wide_type,
+)
+from layerzoo.ops.channel_sum import sum_channels
+from layerzoo.ops.search_int32 import search_int32
 
 
 def furthest_point_sample(xyz: Tensor, npoint: int) -> Tensor:
     """(B, N, 3) to int32 (B, npoint), from point 0 on. A cloud that runs out repeats index 0."""
-    return int32_padded_with_zero(ops.farthest_point_sample(xyz, npoint))
+    return ops.farthest_point_sample(xyz, npoint).int().clamp_(min=0)
 
 
 def gather_operation(features: Tensor, idx: Tensor) -> Tensor:
     """(B, C, N) and (B, M) to (B, C, M)."""
     check_floats("features", features, "B", "C", "N")
     check_indices("idx", idx, features.shape[0], "M")
-    return _fill(features, idx.unsqueeze(2))
+    check_same_device(features=features, idx=idx)
+    return sum_channels(features, idx.unsqueeze(2), None)
 
 
 def grouping_operation(features: Tensor, idx: Tensor) -> Tensor:
     """(B, C, N) and (B, M, K) to (B, C, M, K)."""
     check_floats("features", features, "B", "C", "N")
     check_indices("idx", idx, features.shape[0], "M", "K")
-    return _fill(features, idx).view(*features.shape[:2], *idx.shape[1:])
+    nothing = features.new_empty(features.shape[0], 0, features.shape[2])
+    filled = ops.neighbor_fill(features, nothing, nothing, idx + 1)[0]
+    return filled.view(*features.shape[:2], *idx.shape[1:])
 
 
 def ball_query(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Tensor:
@@ -32,10 +46,8 @@ def ball_query(radius: float, nsample: int, xyz: Tensor, new_xyz: Tensor) -> Ten
 
     Spare slots repeat the first hit, and an empty ball is all zeros.
     """
-    with torch.no_grad():
-        index = ops.ball_query(new_xyz, xyz, radius, nsample).index.int()
-    # Hits ascend, so raising the row to its first hit changes only the empty slots.
-    return index.clamp_(min=index[:, :, :1].clamp(min=0))
+    options = as_radius(radius), as_count("nsample", nsample)
+    return search_int32(new_xyz, xyz, *options, by_index=True)[2]
 
 
 def three_nn(unknown: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,16 +55,17 @@ def three_nn(unknown: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
 
     Both are (B, n, 3), and carry no gradient. Spare slots are inf with index 0.
     """
-    with torch.no_grad():
-        index, squared_distance = ops.knn(unknown, known, 3)
-    return squared_distance.sqrt_(), int32_padded_with_zero(index)
+    return search_int32(unknown, known, math.inf, 3, by_index=False, root=True)[1:]
 
 
 def three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
     """Sums (B, C, m) features at `idx` with `weight`, both (B, n, 3), to (B, C, n)."""
     check_floats("features", features, "B", "C", "m")
-    summed = ops.reduce_neighbors(features.transpose(1, 2), idx, "sum", weights=weight)
-    return summed.transpose(1, 2).contiguous()
+    check_indices("idx", idx, features.shape[0], "n", "K")
+    check_floats("weight", weight, *idx.shape)
+    check_same_device(features=features, idx=idx, weight=weight)
+    features, weight = promote(features, weight)
+    return sum_channels(features, idx, weight.to(wide_type(weight.dtype)))
 
 
 class QueryAndGroup(nn.Module):
@@ -97,8 +110,3 @@ def _coordinates_first(xyz: Tensor, features: Tensor | None) -> Tensor:
         return xyz.transpose(1, 2)
     check_floats("features", features, xyz.shape[0], "C", xyz.shape[1])
     return torch.cat([xyz.transpose(1, 2), features], dim=1)
-
-
-def _fill(features: Tensor, idx: Tensor) -> Tensor:
-    nothing = features.new_empty(features.shape[0], 0, features.shape[2])
-    return ops.neighbor_fill(features, nothing, nothing, idx + 1)[0]
