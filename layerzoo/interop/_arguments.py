@@ -11,6 +11,8 @@ class Signature:
     """Flattens a call to `(values, keywords)`; the last `len(keywords)` values go by keyword."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"expected a function, got {function!r}")
         self.function_name: str = getattr(function, "__name__", type(function).__name__)
         # Ufuncs and CuPy kernels have no usable signature, so their calls are taken as they come.
         plain = inspect.unwrap(function)
@@ -71,6 +73,19 @@ def call(
         return function(*leading, *values)
     split = len(values) - len(keywords)
     return function(*leading, *values[:split], **dict(zip(keywords, values[split:], strict=True)))
+
+
+def accepts(
+    function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str], *leading: Any
+) -> bool:
+    """False if `call` is sure to fail for the number or the names of its arguments."""
+    try:
+        call(inspect.signature(function).bind, values, keywords, *leading)
+    except ValueError:  # It has no signature to go by.
+        return True
+    except TypeError:
+        return False
+    return True
 
 
 def holds_tensor(value: Any) -> bool:

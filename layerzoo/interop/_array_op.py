@@ -1,6 +1,7 @@
 """Functions of NumPy or CuPy arrays as differentiable PyTorch ops."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
-from layerzoo.interop._arguments import Signature, call, holds_tensor
+from layerzoo.interop._arguments import Signature, accepts, call, holds_tensor
 from layerzoo.interop._bridge import Bridge, NumpyBridge
 from layerzoo.interop._cupy_bridge import CupyBridge
 
@@ -51,6 +52,8 @@ class ArrayOp:
         are tuples, and an integer output's `grad` is None. Written with torch ops or other array
         ops, it can itself be differentiated.
         """
+        if not callable(function):
+            raise TypeError(f"{self._name}.gradient takes a function, got {function!r}")
         self._gradient = function
         return function
 
@@ -60,9 +63,19 @@ class ArrayOp:
             return _run_hidden_from_dynamo(self, args, kwargs)
         return self._run(args, kwargs)
 
-    def __reduce__(self) -> str:
-        # By name, like a function: a model that holds an op can then be pickled and deep-copied.
-        return getattr(self, "__qualname__", self._name)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A decorated function has lost its name to the op, so only the op can go by that name.
+        name = getattr(self, "__qualname__", self._name)
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return name
+        build = functools.partial(ArrayOp, dtype=self._dtype, contiguous=self._contiguous)
+        return build, (self._function,), {"_gradient": self._gradient}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ArrayOp":
+        return self  # as for a function
 
     def __repr__(self) -> str:
         return f"<array_op {self._name}>"
@@ -113,7 +126,16 @@ class ArrayOp:
                 f"{self._name} has no gradient function. Add one: @{self._name}.gradient above "
                 "def _(grad, output, *inputs); or detach its inputs if it needs none"
             )
-        returned = call(self._gradient, values, keywords, grad, output)
+        try:
+            returned = call(self._gradient, values, keywords, grad, output)
+        except TypeError as error:
+            if accepts(self._gradient, values, keywords, grad, output):
+                raise
+            raise TypeError(
+                f"{self._name}: the gradient function must take grad, output and then every "
+                "argument of the op, defaults included, as def _(grad, output, *inputs, **options) "
+                "does"
+            ) from error
         if returned is None:
             raise TypeError(f"{self._name}: the gradient function must return the gradients")
         gradients = self._signature.check_gradients(returned, values, keywords)

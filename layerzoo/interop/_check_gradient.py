@@ -1,5 +1,6 @@
 """Compares a function's gradient with finite differences."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,15 +14,24 @@ from layerzoo.interop._arguments import Signature
 _STEPS = {torch.float64: (1e-6, 1e-8, 1e-3), torch.float32: (1e-2, 1e-3)}
 
 
+@torch.inference_mode(False)
 def check_gradient(function: Callable[..., Any], *inputs: Any, tolerance: float = 1e-3) -> bool:
     """Returns True, or raises an AssertionError that names the input and element that are off.
 
     Checks the inputs that require grad, or every floating input if none does. It works on
-    float64 copies and calls `function` twice per element, so keep the inputs small.
+    float64 copies and calls `function` twice per element, so keep the inputs small. A module is
+    copied to float64 too; its parameters' gradients are not checked.
 
     Args:
         tolerance: the relative error allowed, beyond the rounding error of the outputs.
     """
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"tolerance must be at least 0 and below 1, got {tolerance}")
+    if any(isinstance(v, Tensor) and v.is_complex() and v.requires_grad for v in inputs):
+        raise TypeError("check_gradient can't check a complex input; pass torch.view_as_real of it")
+    signature = Signature(function)
+    if isinstance(function, torch.nn.Module):
+        function = copy.deepcopy(function).double()
     floats = [i for i, v in enumerate(inputs) if isinstance(v, Tensor) and v.is_floating_point()]
     checked = [i for i in floats if inputs[i].requires_grad] or floats
     if not checked:
@@ -32,11 +42,15 @@ def check_gradient(function: Callable[..., Any], *inputs: Any, tolerance: float 
         values[i].requires_grad_(i in checked)
 
     probe = _Probe(function, values)
-    signature = Signature(function)
     for position, gradient in zip(checked, probe.gradients(checked), strict=True):
         wrong = list(probe.mismatches(position, gradient, tolerance))
         if not wrong:
             continue
+        if not probe.repeats():
+            raise ValueError(
+                f"{signature.function_name} gives other results for the same inputs, so finite "
+                "differences say nothing; turn off dropout and other randomness"
+            )
         element, given, measured = wrong[0]
         shape = values[position].shape
         index = [int(i) for i in torch.unravel_index(torch.tensor(element), shape)]
@@ -56,7 +70,7 @@ class _Probe:
         self._function, self._values = function, values
         with torch.enable_grad():
             outputs = self._outputs()
-            self._center = torch.cat([output.flatten().double() for output in outputs])
+            self._center = _joined(outputs)
         dtypes = {output.dtype for output in outputs}
         if not dtypes <= _STEPS.keys():
             raise TypeError(f"check_gradient needs float32 or float64 outputs, got {dtypes}")
@@ -72,6 +86,13 @@ class _Probe:
             return (None,) * len(positions)
         inputs = [self._values[position] for position in positions]
         return torch.autograd.grad(self._center, inputs, self._weights, allow_unused=True)
+
+    @torch.no_grad()
+    def repeats(self) -> bool:
+        """True but for rounding, in which sums on a GPU may differ."""
+        noise = 1e3 * torch.finfo(self._dtype).eps
+        floor = noise * _typical_size(self._center)
+        return torch.allclose(_joined(self._outputs()), self._center, noise, floor, equal_nan=True)
 
     def mismatches(
         self, position: int, gradient: Tensor | None, tolerance: float
@@ -97,7 +118,7 @@ class _Probe:
         sides = []
         for shifted in (original + step, original - step):
             flat[element] = shifted
-            sides.append(torch.cat([output.flatten().double() for output in self._outputs()]))
+            sides.append(_joined(self._outputs()))
         flat[element] = original
         moved = sides[0] != sides[1]
         change = ((sides[0] - sides[1]) * self._weights)[moved].sum().item()
@@ -112,6 +133,10 @@ class _Probe:
         if not outputs:
             raise TypeError("check_gradient needs a function that returns a floating tensor")
         return outputs
+
+
+def _joined(outputs: list[Tensor]) -> Tensor:
+    return torch.cat([output.flatten().double() for output in outputs])
 
 
 def _typical_size(values: Tensor) -> float:

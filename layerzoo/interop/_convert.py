@@ -42,7 +42,11 @@ def to_leaf(
         raise TypeError(
             f"tensor must be a tensor, got {type(tensor).__name__}; use torch.as_tensor first"
         )
-    dtype = dtype or tensor.dtype
+    if isinstance(device, torch.dtype):
+        raise TypeError(f"device must be a device, got {device}; pass dtype={device}")
+    dtype = tensor.dtype if dtype is None else dtype
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch dtype such as torch.float32, got {dtype!r}")
     if not (dtype.is_floating_point or dtype.is_complex):
         raise TypeError(
             f"a {dtype} tensor can't have a gradient; pass a floating dtype, "

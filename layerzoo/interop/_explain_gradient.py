@@ -1,5 +1,6 @@
 """Says why a `.grad` is None."""
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
@@ -42,6 +43,7 @@ def explain_gradient(output: Tensor, tensor: Tensor) -> str:
     return "The tensor's .grad will be filled by output.backward()."
 
 
+@torch.inference_mode(False)  # A leaf shows its node only while a graph can be recorded.
 def _reaches(output: Tensor, tensor: Tensor) -> bool:
     start, goal = get_gradient_edge(output), get_gradient_edge(tensor)
     pending = [(start.node, start.output_nr)]

@@ -236,6 +236,29 @@ def test_a_model_that_holds_an_op_can_be_pickled():
     assert pickle.loads(pickle.dumps(Network(sine))).activation is sine
 
 
+def exp_gradient(grad, output, x):
+    return grad * output
+
+
+def test_an_op_made_without_the_decorator_can_be_pickled():
+    exp = array_op(numpy.exp, dtype=torch.float32)
+    exp.gradient(exp_gradient)
+    x = leaf(3)
+    result = pickle.loads(pickle.dumps(exp))(x)
+    assert_close(result, x.float().exp())
+    assert_close(torch.autograd.grad(result.sum(), x)[0], result.double())
+
+
+def test_a_gradient_function_that_leaves_out_an_argument_is_told_so():
+    op = array_op(lambda x, scale=2: x * scale)
+    op.gradient(lambda grad, output, x: 2 * grad)
+    with pytest.raises(TypeError, match="every argument of the op, defaults included"):
+        op(leaf(2)).sum().backward()
+    op.gradient(lambda grad, output, x, scale: len(scale))
+    with pytest.raises(TypeError, match="has no len"):
+        op(leaf(2)).sum().backward()
+
+
 def test_a_missing_gradient_function_names_the_fix():
     @array_op
     def cube(x):
@@ -274,6 +297,7 @@ def test_a_wrong_gradient_is_named(gradient, error, message):
         (lambda x: double(x.to("meta")), ValueError, "CPU and CUDA"),
         (lambda x: combine(x, 1, x.to("meta")), ValueError, "'y' must be on cpu"),
         (lambda x: array_op(lambda a: None)(x), TypeError, "must return a NumPy array"),
+        (lambda x: array_op(abs).gradient(x), TypeError, "gradient takes a function"),
         (lambda x: array_op(torch.float32), TypeError, "options go by keyword"),
         (lambda x: array_op(abs, dtype=numpy.float32), TypeError, "floating torch dtype"),
     ],

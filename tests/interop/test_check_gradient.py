@@ -67,3 +67,25 @@ def test_refuses_what_it_cannot_check():
         check_gradient(torch.argmax, torch.randn(3))
     with pytest.raises(TypeError, match="float32 or float64"):
         check_gradient(torch.Tensor.half, torch.randn(3))
+
+
+def test_a_float32_module_is_checked_on_a_copy(device):
+    module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).to(device)
+    assert check_gradient(module, torch.randn(4, 3, device=device))
+    assert module[0].weight.dtype == torch.float32 and module[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_grad_mode_does_not_matter(mode):
+    with mode():
+        assert check_gradient(torch.sin, torch.randn(3))
+
+
+def test_a_right_gradient_is_not_blamed_for_other_faults():
+    x = torch.randn(20)
+    with pytest.raises(ValueError, match="other results for the same inputs"):
+        check_gradient(torch.nn.Dropout(), x)
+    with pytest.raises(ValueError, match="tolerance must be"):
+        check_gradient(torch.sin, x, tolerance=-1)
+    with pytest.raises(TypeError, match="complex input"):
+        check_gradient(lambda x, z: x * z.abs(), x, x.cfloat().requires_grad_())

@@ -67,3 +67,10 @@ def test_to_leaf_needs_a_float_dtype_for_integers():
     with pytest.raises(TypeError, match=r"int64 .* dtype=torch\.float32"):
         to_leaf(torch.arange(3))
     assert to_leaf(torch.arange(3), dtype=torch.float32).requires_grad
+
+
+def test_to_leaf_names_a_misplaced_or_foreign_dtype():
+    with pytest.raises(TypeError, match=r"pass dtype=torch\.float64"):
+        to_leaf(torch.ones(2), torch.float64)
+    with pytest.raises(TypeError, match="dtype must be a torch dtype"):
+        to_leaf(torch.ones(2), dtype=numpy.float32)

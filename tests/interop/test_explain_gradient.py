@@ -54,3 +54,10 @@ def test_a_deep_graph_with_shared_nodes():
     for _ in range(2000):
         output = output * output
     assert "will be filled" in explain_gradient(output, x)
+
+
+def test_under_inference_mode():
+    x = torch.ones(2, requires_grad=True)
+    output = x.sum()
+    with torch.inference_mode():
+        assert "will be filled" in explain_gradient(output, x)
