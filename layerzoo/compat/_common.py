@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from layerzoo import ops
-from layerzoo.ops._checks import as_count, check_floats
+from layerzoo.ops._checks import as_count, as_radius, check_floats
 from layerzoo.ops._search import MAX_SPATIAL_DIMENSIONS, as_neighbors, checked_clouds, widened
-from layerzoo.ops.ball_query import as_radius
 from layerzoo.reference import knn as reference
 
 

@@ -3,7 +3,8 @@
 import math
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDEX_TYPES = (torch.int64, torch.int32)
 REDUCTIONS = ("mean", "sum", "none")
+ANY_SIGN = -(2**63)  # as the `lowest` of `as_count`
 
 
 def check_floats(name: str, tensor: Tensor, *shape: int | str) -> None:
@@ -26,6 +28,13 @@ def check_indices(name: str, tensor: Tensor, *shape: int | str) -> None:
         raise _type_error(name, tensor, "int32 or int64")
     if shape:
         check_shape(name, tensor, *shape)
+
+
+def check_tensor(name: str, tensor: Tensor, *shape: int | str) -> None:
+    """For a tensor of any dtype."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    check_shape(name, tensor, *shape)
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
@@ -63,13 +72,24 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def as_count(name: str, value: int, lowest: int = 0) -> int:
     """Takes Python's, NumPy's and torch.compile's integers."""
-    is_plain = isinstance(value, (int, torch.SymInt))
-    if isinstance(value, bool) or not (is_plain or hasattr(value, "__index__")):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    count = value if is_plain else operator.index(value)
-    if count < lowest:
-        raise ValueError(f"{name} must be at least {lowest}, got {count}")
-    return count
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        value = _as_index(name, value)
+    if value < lowest:
+        raise ValueError(f"{name} must be at least {lowest}, got {value}")
+    return value
+
+
+def as_list(name: str, values: Sequence[Any]) -> list[Any]:
+    if isinstance(values, str) or not hasattr(values, "__iter__"):
+        raise TypeError(f"{name} must be a list, got {values!r}")
+    if not (entries := list(values)):
+        raise ValueError(f"{name} must hold at least one entry, got none")
+    return entries
+
+
+def as_counts(name: str, values: Sequence[int]) -> list[int]:
+    """One or more positive integers, such as widths."""
+    return [as_count(f"each of {name}", value, 1) for value in as_list(name, values)]
 
 
 def as_number(
@@ -77,9 +97,30 @@ def as_number(
 ) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
     if not lowest <= value <= highest:
-        raise ValueError(f"{name} must be between {lowest} and {highest}, got {value}")
+        bounds = f"at least {lowest}" if highest == math.inf else f"between {lowest} and {highest}"
+        raise ValueError(f"{name} must be {bounds}, got {value}")
     return float(value)
+
+
+def as_positive(name: str, value: float) -> float:
+    if not (number := as_number(name, value)) > 0:
+        raise ValueError(f"{name} must be above 0, got {value}")
+    return number
+
+
+def as_radius(radius: float) -> float:
+    """Unlike `as_number`, it takes inf, and a tensor of one element."""
+    if not isinstance(radius, float):
+        is_single = math.prod(getattr(radius, "shape", ())) == 1
+        if isinstance(radius, bool) or not (is_single and hasattr(radius, "__float__")):
+            raise TypeError(f"radius must be a number, got {type(radius).__name__}")
+        radius = float(radius)
+    if not radius >= 0:
+        raise ValueError(f"radius must be at least 0, got {radius}")
+    return radius
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
@@ -94,6 +135,15 @@ def promote(*tensors: Tensor) -> list[Tensor]:
         if tensor.dtype != dtype:
             dtype = torch.promote_types(dtype, tensor.dtype)
     return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
+
+
+def _as_index(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    try:
+        return operator.index(value)
+    except TypeError:  # an array of floats, or of several elements
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
 
 
 def _type_error(name: str, value: object, expected: str) -> TypeError:

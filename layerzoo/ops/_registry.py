@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from layerzoo import native
 
@@ -31,6 +32,9 @@ def define(
 
     def load_or_run_reference(first: torch.Tensor, *rest: Any, **options: Any) -> Any:
         device = first.device
+        for argument in (first, *rest):  # These come here too, as no native kernel takes them.
+            if isinstance(argument, torch.Tensor) and argument.layout != torch.strided:
+                raise TypeError(f"{name} takes dense tensors, got {argument.layout}")
         if not native.load(library, device):
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 return _as_fresh(reference(first, *rest, **options))
@@ -71,12 +75,24 @@ def _with_eager_shortcut(
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return op(*arguments)
+        if forward_ad._current_level >= 0:
+            refuse_tangents(name, *arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             return function.apply(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return op(*arguments)
 
     return call
+
+
+def refuse_tangents(subject: str, *arguments: Any) -> None:
+    """Forward mode would take a result without a tangent for a constant."""
+    for value in arguments:
+        if isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise NotImplementedError(
+                f"{subject} has no forward-mode derivative; use torch.autograd.functional.jvp, "
+                "which works by backward passes, or detach the inputs"
+            )
 
 
 def refuse_second_derivative(subject: str) -> Callable[..., NoReturn]:

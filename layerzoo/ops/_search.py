@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from layerzoo.ops._checks import check_floats, check_lengths, check_same_device, promote, wide_type
-from layerzoo.ops._registry import define
+from layerzoo.ops._registry import define, refuse_tangents
 from layerzoo.ops.gather import gather_neighbors
 from layerzoo.ops.scatter import scatter_neighbors
 from layerzoo.reference import knn as reference
@@ -67,6 +68,8 @@ def widened(query: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
 
 def as_neighbors(query: Tensor, points: Tensor, index: Tensor, distance: Tensor) -> Neighbors:
     """The searches know nothing of autograd, so that only calls that need it pay for it."""
+    if forward_ad._current_level >= 0:
+        refuse_tangents("a neighbour's distance", query, points)
     if (query.requires_grad or points.requires_grad) and torch.is_grad_enabled():
         distance = _neighbor_distance(*widened(query, points), index, distance)
     return Neighbors(index, distance)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from layerzoo.ops._checks import as_count, check_choice
+from layerzoo.ops._checks import as_count, as_radius, check_choice
 from layerzoo.ops._registry import define
 from layerzoo.ops._search import Neighbors, as_neighbors, checked_spatial_clouds, fake_neighbors
 from layerzoo.reference import knn as reference
@@ -38,16 +38,6 @@ def ball_query(
     check_choice("select", select, ("first", "nearest"))
     options = (as_radius(radius), as_count("k", k), select == "first", query_lengths, lengths)
     return as_neighbors(query, points, *_ball_query(query, points, *options))
-
-
-def as_radius(radius: float) -> float:
-    if not isinstance(radius, float):
-        if isinstance(radius, bool) or not hasattr(radius, "__float__"):
-            raise TypeError(f"radius must be a number, got {type(radius).__name__}")
-        radius = float(radius)
-    if not radius >= 0:
-        raise ValueError(f"radius must be at least 0, got {radius}")
-    return radius
 
 
 _ball_query = define(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layerzoo.ops._checks import (
+    ANY_SIGN,
     REDUCTIONS,
     as_count,
     as_number,
@@ -13,7 +14,6 @@ from layerzoo.ops._checks import (
     check_floats,
     check_indices,
     check_same_device,
-    check_shape,
     wide_type,
 )
 from layerzoo.ops._registry import define, refuse_second_derivative
@@ -43,12 +43,16 @@ def cross_entropy(
     """
     check_floats("logits", logits)
     rank = logits.dim()
-    if not -rank <= as_count("dim", dim, -(2**63)) < rank:
+    if not -rank <= as_count("dim", dim, ANY_SIGN) < rank:
         raise ValueError(f"dim must be a dimension of logits {tuple(logits.shape)}, got {dim}")
     if dim % rank != rank - 1:
         logits = logits.movedim(dim, -1)
     check_indices("target", target)
-    check_shape("target", target, *logits.shape[:-1])
+    if target.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"target must have shape {tuple(logits.shape[:-1])}, got {tuple(target.shape)}; the "
+            f"classes of logits lie along dim={dim} (for torch's layout, pass dim=1)"
+        )
     check_choice("reduction", reduction, REDUCTIONS)
     if weight is not None:
         check_floats("weight", weight, logits.shape[-1])
@@ -62,7 +66,7 @@ def cross_entropy(
         logits,
         target,
         weight,
-        as_count("ignore_index", ignore_index, -(2**63)),
+        as_count("ignore_index", ignore_index, ANY_SIGN),
         as_number("label_smoothing", label_smoothing, 0, 1),
         as_number("focal_gamma", focal_gamma, 0),
         reduction,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from layerzoo.ops._checks import (
+    ANY_SIGN,
     as_count,
     check_floats,
     check_indices,
@@ -80,7 +81,7 @@ def _split_start(start: int | Tensor, clouds: int) -> tuple[int, Tensor | None]:
     if isinstance(start, Tensor):
         check_indices("start", start, clouds)
         return 0, start
-    return as_count("start", start, lowest=-(2**63)), None
+    return as_count("start", start, ANY_SIGN), None
 
 
 def _widen(points: Tensor) -> Tensor:

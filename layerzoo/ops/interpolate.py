@@ -46,9 +46,15 @@ def interpolate(
 
 
 def _weights(squared_distance: Tensor, is_found: Tensor, power: float) -> Tensor:
-    is_apart = is_found & (squared_distance > _COINCIDENT)
-    powers = squared_distance.where(is_apart, 1) ** (power / 2)
-    costs = powers.where(is_apart, 0.0**power).clamp(max=torch.finfo(powers.dtype).max) + _SOFTENING
+    is_apart = squared_distance > _COINCIDENT
+    softening: float | Tensor = _SOFTENING
+    if power > 2:  # It could overflow, so a far query measures in units of its nearest distance.
+        unit = squared_distance.detach().where(is_found, 1)[:, :, :1].clamp(min=1)
+        negligible = torch.finfo(unit.dtype).max ** (1 / power)
+        squared_distance = (squared_distance / unit).clamp(max=negligible)
+        softening = _SOFTENING * unit ** (-power / 2)
+    powers = squared_distance.where(is_found & is_apart, 1) ** (power / 2)
+    costs = powers.where(is_apart, 0.0**power) + softening
     # Relative to the nearest point, which is in slot 0, so that no scale of cloud underflows.
     weights = (costs[:, :, :1].detach() / costs).where(is_found, 0)
     return weights / weights.sum(2, keepdim=True).where(is_found[:, :, :1], 1)

@@ -4,10 +4,16 @@ import math
 
 from torch import Tensor
 
-from layerzoo.ops._checks import as_count, check_floats, check_indices, check_same_device, promote
+from layerzoo.ops._checks import (
+    as_count,
+    as_radius,
+    check_floats,
+    check_indices,
+    check_same_device,
+    promote,
+)
 from layerzoo.ops._registry import define
 from layerzoo.ops._search import MAX_SPATIAL_DIMENSIONS, Neighbors, fake_neighbors, widened
-from layerzoo.ops.ball_query import as_radius
 from layerzoo.reference import knn as reference
 
 

@@ -1,11 +1,10 @@
 """The debiased Sinkhorn divergence: optimal transport between clouds, blurred to a chosen scale."""
 
-import math
 from typing import Any
 
 from torch import Tensor
 
-from layerzoo.ops._checks import as_number
+from layerzoo.ops._checks import as_number, as_positive
 from layerzoo.ops._pairs import checked_pair
 from layerzoo.ops._registry import define, refuse_second_derivative
 from layerzoo.reference import sinkhorn as reference
@@ -46,9 +45,7 @@ def sinkhorn_divergence(
 
 
 def checked_schedule(blur: float, scaling: float) -> tuple[float, float]:
-    blur, scaling = as_number("blur", blur), as_number("scaling", scaling)
-    if not 0 < blur < math.inf:
-        raise ValueError(f"blur must be finite and above 0, got {blur}")
+    blur, scaling = as_positive("blur", blur), as_number("scaling", scaling)
     if not 0 < scaling < 1:
         raise ValueError(f"scaling must be above 0 and below 1, got {scaling}")
     return blur, scaling

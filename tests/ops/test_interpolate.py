@@ -78,3 +78,21 @@ def test_compiles(device):
 @pytest.mark.cuda
 def test_cuda_graph():
     check.assert_graph_replays(interpolate, *sample("cuda"))
+
+
+@pytest.mark.parametrize("power", [3, 8, 30])
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e5])
+def test_a_high_power_does_not_overflow(device, power, scale):
+    query = on_x_axis([0], device)
+    points = on_x_axis([scale, 1.1 * scale, 1e4 * scale], device)
+    features = column([1, 0, 0], device)
+    found = interpolate(query, points, features, 4, power=power)
+    exact = check.exact(points)
+    weights = 1 / (exact[0, :, 0] ** power + 1e-8)
+    expected = weights[0] / weights.sum()
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+    (gradient,), (wanted,) = (
+        torch.autograd.grad(found, points),
+        torch.autograd.grad(expected, exact),
+    )
+    torch.testing.assert_close(gradient.cpu() * scale, wanted.float() * scale, rtol=1e-4, atol=1e-6)
