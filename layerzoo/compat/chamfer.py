@@ -27,10 +27,10 @@ def _nearest(query: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def chamfer_distance(
-    p1: Tensor, p2: Tensor, w1: float = 1.0, w2: float = 1.0, squared: bool = True
+    p1: Tensor, p2: Tensor, w1: float | Tensor = 1.0, w2: float | Tensor = 1.0, squared: bool = True
 ) -> Tensor:
     """`w1` times the mean distance from `p1` to `p2`, plus `w2` times the reverse, as (B,)."""
-    if w1 == w2:
+    if not isinstance(w1, Tensor) and not isinstance(w2, Tensor) and w1 == w2:
         metric = "squared" if squared else "euclidean"
         both = ops.chamfer_distance(p1, p2, metric=metric, reduction="none")
         return both if w1 == 1 else w1 * both
@@ -39,6 +39,8 @@ def chamfer_distance(
 
 def _mean_distance(query: Tensor, points: Tensor, squared: bool) -> Tensor:
     distance = ops.knn(query, points, 1).squared_distance
+    if query.shape[1] == 0 or points.shape[1] == 0:  # Such a pair gives 0, as in the op.
+        return distance[:, :0].sum(dim=(1, 2))
     if not squared:  # A root has no finite gradient at 0.
         is_apart = distance > 0
         distance = distance.where(is_apart, 1).sqrt().where(is_apart, 0)

@@ -17,6 +17,7 @@ from layerzoo import ops
 from layerzoo.compat._common import first_in_ball
 from layerzoo.ops._checks import (
     as_count,
+    as_radius,
     check_choice,
     check_floats,
     check_indices,
@@ -83,7 +84,7 @@ def radius(
     ignore_same_index: bool = False,
 ) -> Tensor:
     """(2, E): each row of `y` above the lowest rows of `x` that are closer than r."""
-    slots = max_num_neighbors
+    slots, r = max_num_neighbors, as_radius(r)
     return _edges(x, y, batch_x, batch_y, batch_size, slots, r=r, skip_self=ignore_same_index)
 
 
@@ -98,7 +99,7 @@ def radius_graph(
     batch_size: int | None = None,
 ) -> Tensor:
     """(2, E): the pairs closer than r, as [neighbour, centre] in the default flow."""
-    slots = max_num_neighbors
+    slots, r = max_num_neighbors, as_radius(r)
     return _edges(x, x, batch, batch, batch_size, slots, r=r, skip_self=not loop, flow=flow)
 
 
@@ -156,6 +157,8 @@ def _sample_counts(sizes: np.ndarray, ratio: float | Tensor, dtype: torch.dtype)
 def _rows(name: str, points: Tensor) -> Tensor:
     """(N, D) without a gradient, from (N,) too."""
     check_floats(name, points)
+    if points.dim() == 0:
+        raise ValueError(f"{name} must have shape (N, D) or (N,), got ()")
     return (points.unsqueeze(1) if points.dim() == 1 else points).detach()
 
 

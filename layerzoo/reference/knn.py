@@ -108,8 +108,8 @@ def _search(
     lengths: Tensor | None,
     exclude_self: bool,
 ) -> Pair:
-    query = _with_nan_padding("query_lengths", widen(query), query_lengths)
-    points = _with_nan_padding("lengths", widen(points), lengths)
+    query = with_nan_padding("query_lengths", widen(query), query_lengths)
+    points = with_nan_padding("lengths", widen(points), lengths)
     squared_radius = torch.tensor(radius, dtype=points.dtype).square().item()
     clouds, count, dimensions = points.shape
     columns = torch.arange(count, device=points.device)
@@ -136,7 +136,7 @@ def _search(
     )
 
 
-def _with_nan_padding(name: str, points: Tensor, lengths: Tensor | None) -> Tensor:
+def with_nan_padding(name: str, points: Tensor, lengths: Tensor | None) -> Tensor:
     if lengths is None:
         return points
     check_range(name, lengths, 0, points.shape[1], ValueError)

@@ -35,3 +35,16 @@ def test_both_compile(device):
         lambda a, b: (*module(a, b), chamfer_distance(a, b, 2, 1, False)),
         lambda size: pair(size, device),
     )
+
+
+def test_kaolins_weights_may_be_learned(device):
+    a, b = pair(5, device)
+    table = (a[:, :, None] - b[:, None]).square().sum(3)
+    w1, w2 = (torch.ones((), device=device, requires_grad=True) for _ in range(2))
+    expected = w1 * table.amin(2).mean(1) + w2 * table.amin(1).mean(1)
+    assert_same_with_gradients(chamfer_distance(a, b, w1, w2), expected, w1, w2)
+
+
+@pytest.mark.parametrize("w2", [1, 2])
+def test_an_empty_cloud_gives_zero_at_any_weights(device, w2):
+    assert chamfer_distance(*pair(0, device), 1, w2).tolist() == [0, 0]

@@ -218,3 +218,23 @@ def test_a_network_runs_under_autocast(device):
     torch.testing.assert_close(same_centres, centres, rtol=0, atol=0)
     torch.testing.assert_close(result, expected.bfloat16(), rtol=0.03, atol=0.03)
     assert torch.autograd.grad(result.sum(), features)[0].isfinite().all()
+
+
+def test_feature_propagation_in_half_precision(device):
+    module = modules.PointnetFPModule([4, 8], bn=False).to(device, torch.bfloat16)
+    fine, coarse, features = (
+        torch.rand(shape, device=device).bfloat16() for shape in [(2, 9, 3), (2, 5, 3), (2, 4, 5)]
+    )
+    found = module(fine, coarse, None, features)
+    expected = module.float()(fine.float(), coarse.float(), None, features.float())
+    torch.testing.assert_close(found, expected.bfloat16(), rtol=0, atol=2**-6)
+
+
+def test_features_of_another_cloud_and_missing_weights_are_refused():
+    xyz, features = torch.rand(2, 5, 3), torch.rand(2, 4, 20)
+    with pytest.raises(ValueError, match=r"features must have shape \(2, C, 5\)"):
+        utils.QueryAndGroup(0.5, 4, use_xyz=False)(xyz, xyz, features)
+    with pytest.raises(ValueError, match=r"known_feats must have shape \(2, C, 5\)"):
+        modules.PointnetFPModule([4, 8])(xyz, xyz, None, features)
+    with pytest.raises(TypeError, match="weight must be a tensor"):
+        utils.three_interpolate(features, utils.three_nn(xyz, xyz)[1], None)

@@ -244,3 +244,34 @@ def test_autocast_changes_nothing(device):
     with torch.autocast(device.type, torch.bfloat16):
         results = everything(*arguments)
     torch.testing.assert_close(results, everything(*arguments))
+
+
+@pytest.mark.parametrize("k", [0, 1, 5, 40])
+def test_manhattan_ties_go_to_the_lowest_index(device, k):
+    p1, p2 = (torch.randint(3, (2, n, 2), device=device).float() for n in (7, 40))
+    expected = (p1[:, :, None] - p2[:, None]).abs().sum(3).sort(dim=2, stable=True).indices
+    assert torch.equal(ops.knn_points(p1, p2, norm=1, K=k).idx, expected[:, :, :k])
+
+
+@pytest.mark.parametrize("point_reduction", ["mean", "sum", "max"])
+def test_clouds_without_points_give_zero(device, point_reduction):
+    x = torch.rand(2, 5, 3, device=device)
+    assert loss.chamfer_distance(x, x[:, :0], point_reduction=point_reduction, norm=1)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: ops.knn_points(x, x, torch.tensor([6, 1]), norm=1), ValueError, "lengths1"),
+        (lambda x: ops.knn_gather(x.long(), torch.full((2, 1, 1), -2)), IndexError, "got -2"),
+        (lambda x: ops.knn_gather(x.numpy(), x.long()), TypeError, "x must be a tensor"),
+        (lambda x: ops.sample_farthest_points(x, K=[2, -1]), ValueError, "each of K"),
+        (lambda x: ops.sample_farthest_points(x, K=torch.ones(2)), TypeError, "each of K"),
+        (lambda x: loss.chamfer_distance(x, x, weights=[1, 2]), TypeError, "weights must be"),
+        (lambda x: loss.chamfer_distance(x, x, torch.tensor([1]), norm=1), ValueError, "x_lengths"),
+        (lambda x: loss.chamfer_distance(x, x, None, None, x, x[..., :2]), ValueError, "y_normals"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(torch.rand(2, 5, 3))

@@ -151,3 +151,11 @@ def test_half_precision_does_not_round_the_count(device):
 def test_mistakes_are_named(device, call, message):
     with pytest.raises(ValueError, match=message):
         call(*packed([2, 2], 3, device))
+
+
+def test_a_missing_radius_does_not_become_a_search_for_the_nearest():
+    x = torch.rand(5, 3)
+    with pytest.raises(TypeError, match="radius must be a number"):
+        torch_cluster.radius(x, x, None)
+    with pytest.raises(TypeError, match="radius must be a number"):
+        torch_cluster.radius_graph(x, None)

@@ -14,6 +14,7 @@ from layerzoo.compat.pointnet2_ops.pointnet2_utils import (
     three_interpolate,
     three_nn,
 )
+from layerzoo.ops._checks import as_list, check_floats
 
 
 def build_shared_mlp(mlp_spec: Sequence[int], bn: bool = True) -> nn.Sequential:
@@ -47,7 +48,8 @@ class PointnetSAModuleMSG(nn.Module):
             )
         self.npoint = npoint
         self.groupers, self.mlps = nn.ModuleList(), nn.ModuleList()
-        for radius, nsample, (first, *rest) in zip(radii, nsamples, mlps, strict=True):
+        for radius, nsample, mlp in zip(radii, nsamples, mlps, strict=True):
+            first, *rest = as_list("each mlp", mlp)
             if npoint is None:
                 self.groupers.append(GroupAll(use_xyz))
             elif radius is None or nsample is None:
@@ -102,8 +104,11 @@ class PointnetFPModule(nn.Module):
             features = known_feats.expand(-1, -1, unknown.shape[1])
         else:
             distance, idx = three_nn(unknown, known)
+            check_floats("known_feats", known_feats, known.shape[0], "C", known.shape[1])
             closeness = (distance + 1e-8).reciprocal()
             features = three_interpolate(known_feats, idx, closeness / closeness.sum(2, True))
+            # The weights of half-precision clouds are float32, which must not widen the result.
+            features = features.to(torch.promote_types(known_feats.dtype, known.dtype))
         if unknow_feats is not None:
             features = torch.cat([features, unknow_feats], dim=1)
         return self.mlp(features.unsqueeze(3)).squeeze(3)

@@ -81,6 +81,7 @@ class QueryAndGroup(nn.Module):
         if not self.use_xyz:
             if features is None:
                 raise ValueError("features are needed with use_xyz=False")
+            check_floats("features", features, xyz.shape[0], "C", xyz.shape[1])
             return grouping_operation(features, idx)
         # Joined before they are grouped, while they are nsample times smaller.
         grouped = grouping_operation(_coordinates_first(xyz, features), idx)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from layerzoo import ops
-from layerzoo.compat._common import past_length
 from layerzoo.ops._checks import (
     as_count,
     check_floats,
@@ -14,6 +13,7 @@ from layerzoo.ops._checks import (
     check_same_device,
     wide_type,
 )
+from layerzoo.reference.knn import with_nan_padding
 
 _PAIRS_AT_ONCE = 1 << 24
 
@@ -31,8 +31,9 @@ def manhattan_knn(
     dtype = wide_type(torch.promote_types(p1.dtype, p2.dtype))
     p1, p2 = p1.to(dtype), p2.to(dtype)
 
-    query, points = _nan_padded(p1.detach(), lengths1), _nan_padded(p2.detach(), lengths2)
-    points = torch.cat([points, points.new_full((len(p2), k, p2.shape[2]), math.nan)], dim=1)
+    query = with_nan_padding("lengths1", p1.detach(), lengths1)
+    points = with_nan_padding("lengths2", p2.detach(), lengths2)
+    points = torch.cat([points, points.new_full((len(p2), k + 1, p2.shape[2]), math.nan)], dim=1)
     # A compiled graph with a dynamic point count can't hold a loop over it.
     if torch.compiler.is_compiling():
         index = _nearest(query, points, k)
@@ -45,13 +46,14 @@ def manhattan_knn(
     return index, offsets.abs().sum(3).where(is_found, math.inf)
 
 
-def _nan_padded(points: Tensor, lengths: Tensor | None) -> Tensor:
-    if lengths is None:
-        return points
-    return points.masked_fill(past_length(lengths, points.shape[1]).unsqueeze(2), math.nan)
-
-
 def _nearest(query: Tensor, points: Tensor, k: int) -> Tensor:
     distances = torch.cdist(query, points, p=1).nan_to_num(nan=math.inf, posinf=math.inf)
-    nearest, index = distances.topk(k, largest=False)
-    return index.masked_fill(nearest.isinf(), -1)
+    # topk breaks ties at will, so it only finds the last distance that makes the cut. The nearer
+    # points are then taken in index order, and after them those at that distance.
+    cut = distances.topk(max(k, 1), largest=False).values[:, :, -1:]
+    count = points.shape[1]
+    earliness = torch.arange(count, 0, -1, dtype=torch.int32, device=points.device)
+    priority = torch.where(distances < cut, earliness + count, earliness)
+    index = priority.masked_fill(distances > cut, 0).topk(k).indices
+    nearest, order = distances.gather(2, index).sort(dim=2, stable=True)
+    return index.gather(2, order).masked_fill(nearest.isinf(), -1)

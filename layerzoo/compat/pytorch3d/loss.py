@@ -9,7 +9,7 @@ from torch.nn.functional import cosine_similarity
 from layerzoo import ops
 from layerzoo.compat._common import past_length
 from layerzoo.compat.pytorch3d.ops import knn_gather, knn_points
-from layerzoo.ops._checks import check_choice, check_floats, check_shape
+from layerzoo.ops._checks import check_choice, check_floats, check_lengths, check_tensor
 
 Loss = Tensor | tuple[Tensor, Tensor]
 
@@ -46,6 +46,8 @@ def chamfer_distance(
     first, second = _clouds("x", x, x_lengths, x_normals), _clouds("y", y, y_lengths, y_normals)
     has_normals = first.normals is not None and second.normals is not None
     _check_reductions(batch_reduction, point_reduction, has_normals)
+    if first.normals is not None and second.normals is not None:
+        check_floats("y_normals", second.normals, "B", "P", first.normals.shape[2])
     if weights is not None:
         _check_weights(weights, first.points.shape[0])
 
@@ -88,8 +90,9 @@ def _clouds(name: str, value: Any, lengths: Tensor | None, normals: Tensor | Non
             raise ValueError(f"{name} is a Pointclouds, which has its own lengths and normals")
         return _Clouds(value.points_padded(), value.num_points_per_cloud(), value.normals_padded())
     check_floats(name, value, "B", "P", "D")
+    check_lengths(f"{name}_lengths", lengths, value)
     if normals is not None:
-        check_floats(f"{name}_normals", normals, *value.shape[:2], "D")
+        check_floats(f"{name}_normals", normals, *value.shape[:2], "C")
     return _Clouds(value, lengths, normals)
 
 
@@ -105,7 +108,7 @@ def _check_reductions(batch: str | None, point: str | None, has_normals: bool) -
 
 
 def _check_weights(weights: Tensor, clouds: int) -> None:
-    check_shape("weights", weights, clouds)
+    check_tensor("weights", weights, clouds)
     is_valid = (weights >= 0).all()
     if weights.is_cuda or torch.compiler.is_compiling():
         torch._assert_async(is_valid, "weights can't be negative")
@@ -128,11 +131,11 @@ def _per_point(source: _Clouds, target: _Clouds, norm: int, abs_cosine: bool) ->
 
 
 def _over_points(values: Tensor, lengths: Tensor | None, reduction: str) -> Tensor:
+    if reduction == "sum" or values.shape[1] == 0:
+        return values.sum(1)
     if reduction == "max":
         return values.max(dim=1).values
-    if reduction == "sum":
-        return values.sum(1)
-    return values.sum(1) / (max(values.shape[1], 1) if lengths is None else lengths.clamp(min=1))
+    return values.sum(1) / (values.shape[1] if lengths is None else lengths.clamp(min=1))
 
 
 def _over_batch(values: Tensor, weights: Tensor | None, reduction: str | None) -> Tensor:

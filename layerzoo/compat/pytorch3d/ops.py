@@ -9,7 +9,8 @@ from torch import Tensor
 from layerzoo import ops
 from layerzoo.compat._common import first_in_ball, past_length
 from layerzoo.compat.pytorch3d._manhattan import manhattan_knn
-from layerzoo.ops._checks import check_floats, check_indices, check_lengths, check_shape
+from layerzoo.ops._checks import as_count, check_floats, check_indices, check_lengths, check_tensor
+from layerzoo.reference import gather as reference
 
 
 class _KNN(NamedTuple):
@@ -52,15 +53,12 @@ def knn_points(
 
 def knn_gather(x: Tensor, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
     """(B, M, U) and (B, L, K) to (B, L, K, U), with zeros in the slots from `lengths[b]` on."""
-    check_shape("x", x, "B", "M", "U")
+    check_tensor("x", x, "B", "M", "U")
     check_indices("idx", idx, x.shape[0], "L", "K")
     check_lengths("lengths", lengths, x)
     if (spare := _spare_slots(x, idx.shape[2], lengths)) is not None:
         idx = idx.masked_fill(spare, -1)
-    if x.is_floating_point():
-        return ops.gather_neighbors(x, idx)
-    clouds = torch.arange(x.shape[0], device=x.device).view(-1, 1, 1)
-    return x[clouds, idx].masked_fill(idx.unsqueeze(3) < 0, 0)
+    return (ops.gather_neighbors if x.is_floating_point() else reference.gather_neighbors)(x, idx)
 
 
 def ball_query(
@@ -101,9 +99,10 @@ def sample_farthest_points(
         start = torch.randint(2**62, (clouds,), device=points.device)
         start = start % (max(size, 1) if lengths is None else lengths.clamp(min=1))
     if isinstance(K, Sequence | Tensor):
-        counts = torch.as_tensor(K, device=points.device)
+        counts = torch.as_tensor(K, dtype=torch.int64, device=points.device)
         check_indices("K", counts, clouds)
-        most = int(K.max()) if isinstance(K, Tensor) else max(K)
+        listed = K.tolist() if isinstance(K, Tensor) else K
+        most = max([0, *(as_count("each of K", count) for count in listed)])
         idx = ops.farthest_point_sample(points, most, start=start, lengths=lengths)
         idx = idx.masked_fill(past_length(counts, most), -1)
     else:
