@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from layerzoo.ops._checks import check_floats
+from layerzoo.nn._checks import check_features, check_like_weight, check_points
 
 
 class Level(NamedTuple):
@@ -25,15 +25,17 @@ class Model(nn.Module):
 
     def forward(self, points: Tensor, features: Tensor | None = None) -> Tensor:
         """Takes (B, N, 3) points, and (B, N, C) features if it was built with `in_features=C`."""
+        for weight in self.head.parameters():  # One will do, and a data-parallel replica has none.
+            for name, tensor in (("points", points), ("features", features)):
+                if isinstance(tensor, Tensor) and tensor.is_floating_point():
+                    check_like_weight(name, tensor, weight)
+            break
         return self.head(self.encoder(points, features))
 
 
 def check_inputs(points: Tensor, features: Tensor | None, in_features: int) -> None:
-    check_floats("points", points, "B", "N", 3)
-    if features is not None:
-        check_floats("features", features, *points.shape[:2], in_features)
-    elif in_features:
-        raise ValueError(f"features must have shape (B, N, {in_features}), got None")
+    check_points(points)
+    check_features("features", features, points, in_features)
 
 
 def with_coordinates(points: Tensor, features: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ from layerzoo.models.heads import JoinedPool, task_head
 from layerzoo.models.segmentation import PerPointHead
 from layerzoo.nn import EdgeConv
 from layerzoo.ops import knn
-from layerzoo.ops._checks import as_count
+from layerzoo.ops._checks import as_count, as_counts
 
 _SLOPE = 0.2
 
@@ -21,10 +21,8 @@ class DGCNNEncoder(nn.Module):
 
     def __init__(self, in_features: int, widths: Sequence[int], k: int) -> None:
         super().__init__()
-        if not widths:
-            raise ValueError("widths must hold at least one layer's width")
         self.in_features = as_count("in_features", in_features)
-        self.channels = [as_count("widths", width, 1) for width in widths]
+        self.channels = as_counts("widths", widths)
         self.k = as_count("k", k, 1)
         self.layers = nn.ModuleList(
             EdgeConv(before, after, k, negative_slope=_SLOPE)
@@ -48,8 +46,9 @@ class DGCNN(Model):
     Args:
         k: neighbours of each point, itself included.
         widths: of the edge convolutions.
-        embedding: the width that their joined outputs are lifted to before pooling.
-        dropout: in the classifier.
+        embedding: the width that their joined outputs are lifted to before pooling, for
+            classification and reconstruction.
+        dropout: in the classification head.
     """
 
     def __init__(

@@ -13,7 +13,7 @@ from layerzoo.models.base import Level
 from layerzoo.models.point_decoder import PointDecoder
 from layerzoo.nn import SetAbstraction
 from layerzoo.nn._shared_mlp import LinearNorm
-from layerzoo.ops._checks import as_count, check_choice
+from layerzoo.ops._checks import as_count, as_counts, as_number, check_choice
 
 TASKS = ("classification", "segmentation", "reconstruction")
 
@@ -28,7 +28,7 @@ class JoinedPool(nn.Module):
         self, channels: Sequence[int], width: int, negative_slope: float = 0.0, *, fused: bool
     ) -> None:
         super().__init__()
-        self.lift = LinearNorm(sum(channels), width, negative_slope)
+        self.lift = LinearNorm(sum(channels), as_count("embedding", width, 1), negative_slope)
         self.fused = fused
         self.out_channels = 2 * width
 
@@ -46,7 +46,7 @@ class CoarsestPool(nn.Module):
 
     def __init__(self, channels: Sequence[int], widths: Sequence[int]) -> None:
         super().__init__()
-        self.stage = SetAbstraction(channels[-1], widths)
+        self.stage = SetAbstraction(channels[-1], as_counts("global_widths", widths))
         self.out_channels = widths[-1]
 
     def forward(self, levels: list[Level]) -> Tensor:
@@ -71,7 +71,7 @@ def classifier(
             nn.Linear(before, after, bias=number in biased),
             nn.BatchNorm1d(after),
             nn.LeakyReLU(negative_slope),
-            nn.Dropout(dropout),
+            nn.Dropout(as_number("dropout", dropout, 0, 1)),
         ]
     return nn.Sequential(*layers, nn.Linear(widths[-1], num_classes))
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from layerzoo.models.base import Level, Model, check_inputs, with_coordinates
 from layerzoo.models.hierarchy import abstract, hierarchy_head
 from layerzoo.nn import SetAbstraction
-from layerzoo.ops._checks import as_count
+from layerzoo.ops._checks import as_count, as_counts, as_list, as_positive
 
 
 class PointNet2Encoder(nn.Module):
@@ -23,7 +23,10 @@ class PointNet2Encoder(nn.Module):
         xyz_features: bool,
     ) -> None:
         super().__init__()
-        if not 0 < len(strides) == len(radii) == len(k) == len(widths):
+        strides, k = as_counts("strides", strides), as_counts("k", k)
+        radii = [as_positive("each of radii", radius) for radius in as_list("radii", radii)]
+        widths = [as_counts("a stage's widths", mlp) for mlp in as_list("widths", widths)]
+        if not len(strides) == len(radii) == len(k) == len(widths):
             raise ValueError(
                 "strides, radii, k and widths must have one entry for each stage, got "
                 f"{len(strides)}, {len(radii)}, {len(k)} and {len(widths)}"
@@ -53,9 +56,10 @@ class PointNet2(Model):
         radii: of each stage's balls.
         k: points in each stage's balls.
         widths: of each stage's MLP.
-        global_widths: of the MLP over the last stage's points.
+        global_widths: of the MLP over the last stage's points, for classification and
+            reconstruction.
         xyz_features: give the first stage absolute coordinates as well as relative ones.
-        dropout: in the classifier.
+        dropout: in the classification head.
     """
 
     def __init__(

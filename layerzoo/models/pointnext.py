@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from layerzoo.models.base import Level, Model, check_inputs, with_coordinates
 from layerzoo.models.hierarchy import abstract, hierarchy_head
 from layerzoo.nn import SetAbstraction
-from layerzoo.ops._checks import as_count
+from layerzoo.ops._checks import as_count, as_counts, as_positive
 
 
 class PointNeXtEncoder(nn.Module):
@@ -23,13 +23,13 @@ class PointNeXtEncoder(nn.Module):
         k: int,
     ) -> None:
         super().__init__()
-        if not strides:
-            raise ValueError("strides must hold at least one stage's stride")
+        radius = as_positive("radius", radius)
+        radius_scaling = as_positive("radius_scaling", radius_scaling)
         self.in_features = as_count("in_features", in_features)
         self.channels = [as_count("width", width, 1)]
         self.stem = nn.Linear(3 + in_features, width)
         self.stages = nn.ModuleList()
-        for stride in strides:
+        for stride in as_counts("strides", strides):
             before = self.channels[-1]
             self.channels.append(before if stride == 1 else 2 * before)
             self.stages.append(
@@ -60,7 +60,7 @@ class PointNeXt(Model):
         radius: of the first stage's balls.
         radius_scaling: the radius grows by this factor after each stage that drops points.
         k: points in a ball.
-        dropout: in the classifier.
+        dropout: in the classification head.
     """
 
     def __init__(

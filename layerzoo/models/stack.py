@@ -11,7 +11,7 @@ from layerzoo.models.heads import JoinedPool, task_head
 from layerzoo.models.segmentation import PerPointHead
 from layerzoo.nn import NeighborConv
 from layerzoo.ops import knn
-from layerzoo.ops._checks import as_count
+from layerzoo.ops._checks import as_count, as_counts, check_floats
 
 LayerFactory = Callable[[int, int, int], nn.Module]
 
@@ -23,11 +23,15 @@ class StackEncoder(nn.Module):
         self, layer: LayerFactory, widths: Sequence[int], k: int, in_features: int
     ) -> None:
         super().__init__()
-        if not widths:
-            raise ValueError("widths must hold at least one layer's width")
-        self.channels = [as_count("widths", width, 1) for width in widths]
+        if isinstance(layer, nn.Module) or not callable(layer):
+            came = "a built module" if isinstance(layer, nn.Module) else repr(layer)
+            raise TypeError(
+                "layer must be a class such as layerzoo.nn.EdgeConv, or a function that builds one "
+                f"from (in_channels, out_channels, k), got {came}"
+            )
+        self.channels = as_counts("widths", widths)
         self.k = as_count("k", k, 1)
-        self.in_features = in_features
+        self.in_features = as_count("in_features", in_features)
         sizes = pairwise([3 + in_features, *self.channels])
         self.layers = nn.ModuleList(layer(before, after, k) for before, after in sizes)
 
@@ -36,8 +40,9 @@ class StackEncoder(nn.Module):
         index = knn(points.detach(), points.detach(), self.k).index
         features = with_coordinates(points, features)
         levels = []
-        for layer in self.layers:
+        for layer, width in zip(self.layers, self.channels, strict=True):
             features = layer(points, features, index)
+            check_floats(f"the result of {type(layer).__name__}", features, *index.shape[:2], width)
             levels.append(Level(points, features))
         return levels
 
@@ -47,7 +52,9 @@ class Stack(Model):
 
     Args:
         layer: called as `layer(in_channels, out_channels, k)` for each of `widths`.
-        embedding: the width that the joined outputs are lifted to before pooling.
+        embedding: the width that the joined outputs are lifted to before pooling, for
+            classification and reconstruction.
+        dropout: in the classification head.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from layerzoo.nn import _fused_norm
-from layerzoo.ops._checks import as_count
+from layerzoo.ops._checks import as_counts, as_number
 
 
 class LinearNorm(nn.Module):
@@ -41,18 +41,13 @@ class LinearNorm(nn.Module):
 
 def shared_mlp(in_channels: int, channels: Sequence[int], last_slope: float = 0.0) -> nn.Sequential:
     """One `LinearNorm` for each width in `channels`."""
-    if len(channels) == 0:
-        raise ValueError("channels must list at least one width, got none")
-    widths = [as_count("each of channels", width, 1) for width in channels]
-    *hidden, last = pairwise([in_channels, *widths])
+    *hidden, last = pairwise([in_channels, *as_counts("channels", channels)])
     return nn.Sequential(*(LinearNorm(*pair) for pair in hidden), LinearNorm(*last, last_slope))
 
 
 def check_slope(slope: float) -> float:
     # Pooling before the activation is exact only if the activation never decreases.
-    if not slope >= 0:
-        raise ValueError(f"negative_slope must be at least 0, got {slope}")
-    return float(slope)
+    return as_number("negative_slope", slope, 0)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -6,6 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from layerzoo.ops import cross_entropy
+from layerzoo.ops._checks import (
+    ANY_SIGN,
+    REDUCTIONS,
+    as_count,
+    as_list,
+    as_number,
+    check_choice,
+    check_floats,
+)
 
 
 class CrossEntropyLoss(nn.Module):
@@ -24,16 +33,17 @@ class CrossEntropyLoss(nn.Module):
         dim: int = -1,
     ) -> None:
         super().__init__()
-        if isinstance(weight, str):
-            raise TypeError(f"weight must hold a number for each class, got {weight!r}")
-        if weight is not None and not isinstance(weight, Tensor):
-            weight = torch.tensor([float(value) for value in weight])
+        check_choice("reduction", reduction, REDUCTIONS)
+        if isinstance(weight, Tensor):
+            check_floats("weight", weight, "C")
+        elif weight is not None:
+            weight = torch.tensor([float(value) for value in as_list("weight", weight)])
         self.register_buffer("weight", weight)
-        self.ignore_index = ignore_index
-        self.label_smoothing = label_smoothing
-        self.focal_gamma = focal_gamma
+        self.ignore_index = as_count("ignore_index", ignore_index, ANY_SIGN)
+        self.label_smoothing = as_number("label_smoothing", label_smoothing, 0, 1)
+        self.focal_gamma = as_number("focal_gamma", focal_gamma, 0)
         self.reduction = reduction
-        self.dim = dim
+        self.dim = as_count("dim", dim, ANY_SIGN)
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(

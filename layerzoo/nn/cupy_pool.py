@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from layerzoo.nn._checks import check_local_inputs
 from layerzoo.nn._cupy_max import neighbor_max
-from layerzoo.nn._local_layer import check_local_inputs
-from layerzoo.ops._checks import wide_type
+from layerzoo.ops._checks import as_count, wide_type
 
 
 class CupyPool(nn.Module):
@@ -17,13 +17,16 @@ class CupyPool(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int, k: int) -> None:
         super().__init__()
+        self.in_channels = as_count("in_channels", in_channels, 1)
+        self.out_channels = as_count("out_channels", out_channels, 1)
+        self.k = as_count("k", k, 1)
         self.from_features = nn.Linear(in_channels, out_channels, bias=False)
         self.from_points = nn.Linear(3, out_channels, bias=False)
         self.norm = nn.BatchNorm1d(out_channels)
 
     def forward(self, points: Tensor, features: Tensor, index: Tensor) -> Tensor:
         """(B, N, 3), (B, N, in_channels) and (B, N, k) to (B, N, out_channels)."""
-        check_local_inputs(points, features, index, self.from_features.in_features)
+        check_local_inputs(points, features, index, self.in_channels, self.from_features.weight)
 
         # B p_i is the same for all of a point's neighbours, so it is subtracted after the maximum.
         # That difference cancels, hence the full precision and the centring.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from layerzoo.nn import _fused_norm
-from layerzoo.nn._local_layer import check_local_inputs
+from layerzoo.nn._checks import check_local_inputs
 from layerzoo.nn._shared_mlp import check_slope, compute_dtype, precise_linear
 from layerzoo.ops._checks import as_count
 
@@ -37,7 +37,7 @@ class EdgeConv(torch.nn.Module):
 
     def forward(self, points: Tensor, features: Tensor, index: Tensor) -> Tensor:
         """`(B, N, 3)`, `(B, N, in_channels)`, `(B, N, k)` to `(B, N, out_channels)`."""
-        check_local_inputs(points, features, index, self.in_channels)
+        check_local_inputs(points, features, index, self.in_channels, self.linear.weight)
         if not 1 <= index.shape[2] <= _MOST_SLOTS:
             raise ValueError(f"index must have 1 to {_MOST_SLOTS} slots, got {index.shape[2]}")
         # An edge is u_j + v_i, so the linear map runs once a point.

@@ -1,14 +1,15 @@
 """The upsampling stage of PointNet++ and PointNeXt."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from layerzoo.nn._local_layer import check_features
+from layerzoo.nn._checks import check_features, check_like_weight
 from layerzoo.nn._shared_mlp import shared_mlp
 from layerzoo.ops import interpolate
-from layerzoo.ops._checks import as_count, check_floats
+from layerzoo.ops._checks import as_count, as_number, check_floats
 
 
 class FeaturePropagation(torch.nn.Module):
@@ -38,7 +39,7 @@ class FeaturePropagation(torch.nn.Module):
         self.in_channels = as_count("in_channels", in_channels, 1)
         self.skip_channels = as_count("skip_channels", skip_channels)
         self.k = as_count("k", k, 1)
-        self.power = power
+        self.power = as_number("power", power, 0)
         self.mlp = shared_mlp(skip_channels + in_channels, channels)
         self.out_channels = channels[-1]
 
@@ -54,8 +55,14 @@ class FeaturePropagation(torch.nn.Module):
         check_floats("coarse_points", coarse_points, points.shape[0], "M", 3)
         check_features("features", features, points, self.skip_channels)
         check_features("coarse_features", coarse_features, coarse_points, self.in_channels)
+        first: Any = self.mlp[0]
+        weight = first.linear.weight
+        check_like_weight("coarse_features", coarse_features, weight)
         joined = interpolate(points, coarse_points, coarse_features, self.k, power=self.power)
+        if joined.dtype != coarse_features.dtype:  # Wider coordinates have promoted it.
+            joined = joined.to(weight.dtype)
         if features is not None:
+            check_like_weight("features", features, weight)
             joined = torch.cat([features, joined], dim=-1)
         return self.mlp(joined)
 

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from layerzoo.nn._checks import check_local_inputs
 from layerzoo.ops import neighbor_fill
-from layerzoo.ops._checks import as_count, check_floats, check_indices
+from layerzoo.ops._checks import as_count, check_shape
+from layerzoo.reference.common import check_range
 
 
 class NeighborConv(nn.Module):
@@ -27,9 +29,10 @@ class NeighborConv(nn.Module):
     ) -> None:
         super().__init__()
         self.in_channels = as_count("in_channels", in_channels, 1)
+        self.out_channels = as_count("out_channels", out_channels, 1)
         self.k = as_count("k", k, 1)
         if axis_channels is None:
-            axis_channels = math.ceil(as_count("out_channels", out_channels, 1) / 4)
+            axis_channels = math.ceil(out_channels / 4)
         width = as_count("axis_channels", axis_channels, 1)
         self.maps = nn.Linear(in_channels, 3 * width, bias=False)
         self.maps_norm = nn.BatchNorm1d(3 * width)
@@ -40,9 +43,11 @@ class NeighborConv(nn.Module):
 
     def forward(self, points: Tensor, features: Tensor, index: Tensor) -> Tensor:
         """(B, N, 3), (B, N, C) and (B, N, k) give (B, N, C')."""
-        check_floats("points", points, "B", "N", 3)
-        check_floats("features", features, *points.shape[:2], self.in_channels)
-        check_indices("index", index, *points.shape[:2], self.k)
+        check_local_inputs(points, features, index, self.in_channels, self.maps.weight)
+        check_shape("index", index, *points.shape[:2], self.k)
+        # The fill takes any negative index for empty. A GPU is spared this check's launches.
+        if index.is_cpu:
+            check_range("index", index, -1, points.shape[1] - 1)
         # Slot by slot, not point by point: sums over a neighbourhood then run over whole rows.
         table = (index + 1).mT.contiguous()
         x, y, z = F.relu(self.maps_norm(self.maps(features).mT)).chunk(3, dim=1)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from layerzoo.nn import _fused_norm
-from layerzoo.nn._local_layer import check_local_inputs
+from layerzoo.nn._checks import check_local_inputs
 from layerzoo.nn._shared_mlp import LinearNorm, precise_linear
 from layerzoo.ops import reduce_neighbors
 from layerzoo.ops._checks import as_count, wide_type
@@ -39,7 +39,7 @@ class NeighborPool(torch.nn.Module):
 
     def forward(self, points: Tensor, features: Tensor, index: Tensor) -> Tensor:
         """`(B, N, 3)`, `(B, N, in_channels)`, `(B, N, k)` to `(B, N, out_channels)`."""
-        check_local_inputs(points, features, index, self.in_channels)
+        check_local_inputs(points, features, index, self.in_channels, self.position.weight)
         hidden = self.mlp(features)
         # The encoding is linear, so that of p_i leaves the max.
         position = precise_linear(points.to(wide_type(hidden.dtype)), self.position.weight)

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from layerzoo.ops import quadratic_loss
+from layerzoo.ops._checks import REDUCTIONS, as_number, check_choice
 
 
 class QuadraticLoss(nn.Module):
@@ -10,7 +11,8 @@ class QuadraticLoss(nn.Module):
 
     def __init__(self, *, scale: float = 2.0, reduction: str = "mean") -> None:
         super().__init__()
-        self.scale = scale
+        check_choice("reduction", reduction, REDUCTIONS)
+        self.scale = as_number("scale", scale)
         self.reduction = reduction
 
     def forward(self, input: Tensor, target: Tensor | None = None) -> Tensor:

@@ -1,16 +1,15 @@
 """The downsampling stage of PointNet++ and PointNeXt."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from layerzoo.nn import _fused_norm
-from layerzoo.nn._local_layer import check_features
+from layerzoo.nn._checks import check_features, check_like_weight, check_points
 from layerzoo.nn._shared_mlp import compute_dtype, shared_mlp
 from layerzoo.ops import ball_query, farthest_point_sample, gather_neighbors
-from layerzoo.ops._checks import as_count, check_floats, wide_type
+from layerzoo.ops._checks import as_count, as_positive, wide_type
 
 
 class SetAbstraction(torch.nn.Module):
@@ -47,11 +46,9 @@ class SetAbstraction(torch.nn.Module):
         self.k = as_count("k", k, 1)
         if radius is None and (stride > 1 or normalize_offsets or residual):
             raise ValueError("stride, normalize_offsets and residual need a radius, got None")
-        if radius is not None and not 0 < radius < math.inf:
-            raise ValueError(f"radius must be positive and finite, or None, got {radius}")
         if residual and in_channels == 0:
             raise ValueError("residual needs input features, got in_channels=0")
-        self.radius = radius
+        self.radius = None if radius is None else as_positive("radius", radius)
         self.normalize_offsets = normalize_offsets
         self.mlp = shared_mlp(3 + in_channels, channels, last_slope=1.0 if residual else 0.0)
         self.out_channels = channels[-1]
@@ -65,10 +62,8 @@ class SetAbstraction(torch.nn.Module):
         `sampled` says that `points` are in the order of a farthest point sampling, as the centres
         of an earlier stage are. Sampling them again would give their first M, so it is skipped.
         """
-        check_floats("points", points, "B", "N", 3)
+        check_points(points)
         check_features("features", features, points, self.in_channels)
-        if points.shape[1] == 0:
-            raise ValueError(f"points must hold at least one point, got {tuple(points.shape)}")
         if self.radius is None:
             centers = points.new_zeros(points.shape[0], 1, 3)
             return centers, self._pool(features, None, points.unsqueeze(1))
@@ -99,6 +94,7 @@ class SetAbstraction(torch.nn.Module):
         if self.normalize_offsets:
             offset_weight = offset_weight / self.radius
         if features is not None and self.in_channels > 0:
+            check_like_weight("features", features, feature_weight)
             projected = torch.nn.functional.linear(features, feature_weight)
         else:
             shape = offsets.shape[0], 0, offset_weight.shape[0]

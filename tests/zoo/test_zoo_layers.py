@@ -350,8 +350,8 @@ def test_mistakes_are_named():
         (ValueError, "at least one point", lambda: stage(points[:, :0], features[:, :0])),
         (ValueError, "more than one value per channel", lambda: LinearNorm(6, 8)(features[0, :1])),
         (ValueError, "negative_slope", lambda: nn.EdgeConv(6, 8, 7, negative_slope=-0.1)),
-        (ValueError, "channels must list", lambda: nn.FeaturePropagation(6, 6, [])),
-        (ValueError, "radius must be positive", lambda: nn.SetAbstraction(6, [8], radius=0)),
+        (ValueError, "channels must hold", lambda: nn.FeaturePropagation(6, 6, [])),
+        (ValueError, "radius must be above 0", lambda: nn.SetAbstraction(6, [8], radius=0)),
         (ValueError, "need a radius", lambda: nn.SetAbstraction(6, [8], stride=2)),
         (ValueError, "residual needs", lambda: nn.SetAbstraction(0, [8], radius=1, residual=True)),
     ]:
