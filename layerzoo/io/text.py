@@ -1,103 +1,86 @@
 """Delimited text, as programs export it and as people save it from spreadsheets."""
 
-import csv
-import io
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
-from layerzoo.io.cloud import FileFormatError, PointCloud, fits, from_columns, scalar_columns
-from layerzoo.io.lines import BLOCK_LINES, Line, blocks, load_table, numbered_lines
+from layerzoo.io.cloud import FileFormatError, PointCloud, fits, from_columns
+from layerzoo.io.lines import Line, blocks, load_table, numbered_lines
+from layerzoo.io.text_ambiguity import refuse_ambiguous
 from layerzoo.io.text_layout import (
+    AXES,
     COMMENT,
     MISSING,
     NUMBER,
     Layout,
-    default_names,
     detect,
     is_comment,
     separator_of_row,
     split,
     stated_count,
 )
+from layerzoo.io.text_writer import write
+
+__all__ = ["is_prose", "read", "write"]
 
 _HEAD_LINES = 1000  # The titles, the header and the first rows are looked for among these.
-_AXES = ("x", "y", "z")
-_TRAILING_COMMENT = re.compile(rf'\s+{COMMENT}(?<!%)[^"]*$')
+_TRAILING_COMMENT = re.compile(rf'\s+{COMMENT}(?<!%)(?=[^"]*$)')
+_THREE_FIGURES = re.compile(r"\W*(?:\d[\deEdD]*(?:\W+|$)){3,}")
 _EXACT_INTEGERS = 2**53
 
 
 def read(path: Path) -> PointCloud:
     with path.open("rb") as stream:
-        lines = _cleaned(numbered_lines(stream))
-        head = list(islice(lines, _HEAD_LINES))
+        lines = numbered_lines(stream)
+        raw_head = list(islice(lines, _HEAD_LINES))
+        head = list(_cleaned(raw_head))
         layout, header_end = detect(head, path.suffix.lower())
-        header = dict(head).get(header_end) if layout.titles else None
-        sample = [line for line in head if line[0] > header_end and not is_comment(line[1])]
-        words = _columns_of_words(sample, layout)
-        rows = _rows(chain(head, lines), header_end, header)
-        parts = [_parse_block(block, layout, words) for block in blocks(rows)]
-    columns = {
-        name: np.concatenate([part[i] for part in parts] or [np.empty(0)])
-        for i, name in enumerate(layout.names)
-    }
+        body = [line for line in head if line[0] > header_end]
+        words, unseen = _columns_of_words(body, layout)
+        refuse_ambiguous(body, layout, words | unseen)
+        # A separator other than space shows where a word ends, so words may hold a #.
+        spared = set() if layout.separator == " " else words | unseen
+        rows = _rows(_cleaned(chain(raw_head, lines), layout.separator, spared), layout, header_end)
+        parts = [_parse_block(block, layout, words | unseen) for block in blocks(rows)]
+    columns = {}
+    for i, name in enumerate(layout.names):
+        column = np.concatenate([part[i] for part in parts] or [np.empty(0)])
+        columns[name] = _numbers_if_possible(column, name, layout) if i in unseen else column
     return from_columns(columns, source=layout)
 
 
 def is_prose(path: Path) -> bool:
-    """Says whether a file is text in which no line is a row of points: a README, say."""
+    """Says whether a file is text without rows of points, even unreadable ones: a README, say."""
     with path.open("rb") as stream:
         try:
-            head = islice(_cleaned(numbered_lines(stream)), _HEAD_LINES)
-            return not any(separator_of_row(text) for _, text in head)
+            head = [text for _, text in islice(_cleaned(numbered_lines(stream)), _HEAD_LINES)]
         except FileFormatError:
             return False
+    figures = sum(_THREE_FIGURES.fullmatch(text) is not None for text in head)
+    return not any(map(separator_of_row, head)) and 2 * figures <= len(head)
 
 
-def write(stream: BinaryIO, cloud: PointCloud, suffix: str) -> None:
-    fields = scalar_columns(cloud.fields)
-    columns = dict(zip(_AXES, cloud.points.T, strict=True)) | fields
-    layout = _layout_for(cloud, list(columns), suffix)
-    for name, values in fields.items():
-        texts = [name, *(np.unique(values) if values.dtype.kind == "U" else ())]
-        if values.dtype.kind not in "biufU" or any("\n" in t or "\r" in t for t in texts):
-            raise FileFormatError(f"field {name!r} holds something other than numbers or words")
-
-    text = io.TextIOWrapper(stream, "utf-8", newline="")
-    writer = csv.writer(text, delimiter=layout.separator, lineterminator="\n")
-    if suffix == ".pts":
-        writer.writerow([len(cloud)])
-    if layout.titles:
-        text.write(layout.header_mark)
-        writer.writerow(layout.titles)
-    for start in range(0, len(cloud), BLOCK_LINES):
-        cells = [_format(columns[n][start : start + BLOCK_LINES], layout) for n in layout.names]
-        if any(columns[name].dtype.kind == "U" for name in layout.names):
-            rows = (map(_quoted_if_needed, row) for row in zip(*cells, strict=True))
-        else:
-            rows = zip(*cells, strict=True)
-        text.writelines(layout.separator.join(row) + "\n" for row in rows)
-    text.detach()
-
-
-def _cleaned(lines: Iterable[Line]) -> Iterator[Line]:
-    """Drops the comments at the ends of rows, and a spreadsheet's empty rows."""
+def _cleaned(
+    lines: Iterable[Line], separator: str = " ", spared: Container[int] = ()
+) -> Iterator[Line]:
+    """Drops a spreadsheet's empty rows, and comments that start in no column of `spared`."""
     for number, text in lines:
         if ("#" in text or "//" in text) and not is_comment(text):
-            text = _TRAILING_COMMENT.sub("", text)
+            cuts = (text[: mark.start()] for mark in _TRAILING_COMMENT.finditer(text))
+            text = next((c for c in cuts if len(split(c, separator)) - 1 not in spared), text)
         if text.strip(' \t,;|"'):
             yield number, text
 
 
-def _rows(lines: Iterable[Line], header_end: int, header: str | None) -> Iterator[Line]:
+def _rows(lines: Iterable[Line], layout: Layout, header_end: int) -> Iterator[Line]:
     """Yields the rows of points, and holds them to the counts that the file states."""
     promise: tuple[int, int] | None = None
     found = 0
+    preamble = set()
 
     def check() -> None:
         if promise is not None and promise[1] != found:
@@ -106,7 +89,7 @@ def _rows(lines: Iterable[Line], header_end: int, header: str | None) -> Iterato
             )
 
     for number, text in lines:
-        if is_comment(text) or text == header:  # Joined files repeat their header.
+        if is_comment(text) or text in preamble:  # Joined files repeat their header.
             continue
         # PTS files have a count before each scan; elsewhere a lone number is a damaged row.
         count = stated_count(text) if promise is not None or found == 0 else None
@@ -116,29 +99,44 @@ def _rows(lines: Iterable[Line], header_end: int, header: str | None) -> Iterato
         elif number > header_end:
             found += 1
             yield number, text
+        elif layout.titles:
+            preamble.add(text)
     check()
 
 
-def _columns_of_words(rows: list[Line], layout: Layout) -> set[int]:
-    """Finds the fields that hold mostly words. A stray word among numbers is an error."""
-    balance = [0] * len(layout.names)
-    for _, text in rows:
-        for i, cell in enumerate(split(text, layout.separator)[: len(balance)]):
+def _columns_of_words(body: list[Line], layout: Layout) -> tuple[set[int], set[int]]:
+    """Finds the fields that hold mostly words, and those without a value so far.
+
+    In the other fields, a stray word is an error.
+    """
+    fields = {i for i, name in enumerate(layout.names) if name not in AXES}
+    balance: Counter[int] = Counter()
+    for _, text in body:
+        for i, cell in enumerate([] if is_comment(text) else split(text, layout.separator)):
             if cell.lower() not in MISSING:
                 balance[i] += -1 if NUMBER.fullmatch(cell) else 1
-    return {i for i, name in enumerate(layout.names) if balance[i] > 0 and name not in _AXES}
+    return {i for i in fields if balance[i] > 0}, fields - balance.keys()
+
+
+def _numbers_if_possible(words: np.ndarray, name: str, layout: Layout) -> np.ndarray:
+    cells = words.tolist()
+    try:
+        return _parse_column(cells, range(len(cells)), name, layout)
+    except FileFormatError:
+        return words
 
 
 def _parse_block(block: list[Line], layout: Layout, words: set[int]) -> list[np.ndarray]:
     columns = None if words else _parse_plain_numbers(block, layout)
     if columns is None:
         cells = zip(*(_cells(line, layout) for line in block), strict=True)
+        numbers = [number for number, _ in block]
         columns = [
-            np.array(column) if i in words else _parse_column(column, block, name, layout)
+            np.array(column) if i in words else _parse_column(column, numbers, name, layout)
             for i, (name, column) in enumerate(zip(layout.names, cells, strict=True))
         ]
     return [
-        column.astype(np.int64) if name not in _AXES and fits(column, np.int64) else column
+        column.astype(np.int64) if name not in AXES and fits(column, np.int64) else column
         for name, column in zip(layout.names, columns, strict=True)
     ]
 
@@ -174,11 +172,11 @@ def _cells(line: Line, layout: Layout) -> list[str]:
 
 
 def _parse_column(
-    cells: tuple[str, ...], block: list[Line], name: str, layout: Layout
+    cells: Sequence[str], lines: Iterable[int], name: str, layout: Layout
 ) -> np.ndarray:
     numbers = []
-    for cell, (number, _) in zip(cells, block, strict=True):
-        if name not in _AXES and cell.lower() in MISSING:
+    for cell, number in zip(cells, lines, strict=True):
+        if name not in AXES and cell.lower() in MISSING:
             cell = "nan"
         if not NUMBER.fullmatch(cell):
             hint = (
@@ -199,39 +197,3 @@ def _parse_column(
         return np.array([int(number) for number in numbers], dtype=np.int64)
     except (ValueError, OverflowError):
         return np.array(numbers, dtype=np.float64)
-
-
-def _layout_for(cloud: PointCloud, names: list[str], suffix: str) -> Layout:
-    """Keeps the separator, column order and header of the file that the cloud came from."""
-    separator = {".csv": ",", ".tsv": "\t"}.get(suffix, " ")
-    source = cloud.source
-    if not isinstance(source, Layout):
-        source = Layout(separator, names, names if suffix in (".csv", ".tsv") else None)
-    elif suffix == ".tsv" or (suffix == ".csv" and source.separator == " "):
-        source = replace(source, separator=separator)
-    order = [name for name in source.names if name in names]
-    order += [name for name in names if name not in order]
-    decimal = "." if source.separator == "," else source.decimal
-    layout = replace(source, names=order, decimal=decimal)
-    if source.titles is not None:
-        spelling = dict(zip(source.names, source.titles, strict=True))
-        layout.titles = [spelling.get(name, name) for name in order]
-    elif order != default_names(len(order), suffix) or len(cloud) == 0:
-        # As a comment, the header doesn't stop programs that expect only numbers.
-        layout.titles, layout.header_mark = order, "" if suffix == ".csv" else "# "
-    return layout
-
-
-def _format(values: np.ndarray, layout: Layout) -> list[str]:
-    if values.dtype.kind == "U":
-        return values.tolist()
-    if values.dtype.kind != "f":
-        return [str(int(value)) for value in values.tolist()]
-    # Either way gives the fewest digits that read back the same; `repr` is the faster.
-    cells = map(repr, values.tolist()) if values.dtype == np.float64 else values.astype(str)
-    return [cell.replace(".", ",") for cell in cells] if layout.decimal == "," else list(cells)
-
-
-def _quoted_if_needed(cell: str) -> str:
-    plain = NUMBER.fullmatch(cell) or re.fullmatch(r"[\w.+-]+", cell)
-    return cell if plain else '"' + cell.replace('"', '""') + '"'

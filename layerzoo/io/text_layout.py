@@ -8,6 +8,7 @@ from itertools import takewhile
 from layerzoo.io.cloud import FileFormatError, column_name
 from layerzoo.io.lines import Line
 
+AXES = ("x", "y", "z")
 # A spreadsheet's error value starts like a comment, but stands for a lost number.
 COMMENT = r"(?:#(?!N/A|#*[,;\t]\s*[-+]?\d|[A-ZÀ-Ý/0¡¿]+[!?])|//|%)"
 MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none"})
@@ -17,10 +18,16 @@ NUMBER = re.compile(
 )
 
 _COMMENT_LINE = re.compile(rf"\s*{COMMENT}")
+_MOST_TITLES = 20
 _SEPARATORS = (";", "|", ",", "\t", " ")
 _UNIT = re.compile(r"\s*[(\[].*[)\]]$")
 _HEADER_LABEL = re.compile(r"^ *([a-z ]+: |(fields|columns):? )", re.IGNORECASE)
-_AXIS = re.compile(r"(?:(?:pos|position|point|coord)[ _.]?)?([xyz])(?:[ _-]?coord(?:inate)?)?")
+_UNIT_NAME = r"(?:[mck]?m|ft|feet|met(?:er|re)s?|deg|degrees|°)"
+_UNIT_SUFFIX = re.compile(rf"(?: in |[ _./]+){_UNIT_NAME}$")
+_UNIT_CELL = re.compile(rf"{_UNIT_NAME}|[(\[].*[)\]]|-", re.IGNORECASE)
+_AXIS = re.compile(
+    r"(?:(?:p|pos|position|point|coord|coordinate)[ _.]?)?([xyz])(?:[ _-]?coord(?:inate)?)?"
+)
 _AXIS_ALIASES = {
     "x": ("easting", "east", "longitude", "lon", "points:0"),
     "y": ("northing", "north", "latitude", "lat", "points:1"),
@@ -72,7 +79,7 @@ def is_comment(text: str) -> bool:
 
 def stated_count(text: str) -> int | None:
     """Returns the number on a line that holds nothing but a count of points."""
-    text = text.strip(" \t;,|")
+    text = text.rstrip(" \t;,|").strip()
     return int(text) if text.isdecimal() else None
 
 
@@ -81,24 +88,26 @@ def detect(head: list[Line], suffix: str) -> tuple[Layout, int]:
     preamble = list(takewhile(lambda line: not separator_of_row(line[1]), head))
     rows = [line for line in head[len(preamble) :] if not is_comment(line[1])]
     # A title can look like a row ("Scan 3 2024 05"), but then a header follows it.
-    if len(rows) > 1 and not _looks_numeric(rows[0][1]) and _find_header(rows[1:2], None):
+    worded = list(takewhile(lambda line: not _looks_numeric(line[1]), rows))
+    titles = [line for line in preamble if not is_comment(line[1])]
+    if not _find_header(titles, None) and _find_header(worded[1:_MOST_TITLES], None):
         return detect(head[len(preamble) + 1 :], suffix)
     separator = separator_of_row(rows[0][1]) if rows else None
     width = _width(rows, separator) if separator else 0
 
     header = _find_header(preamble, separator, width)
     if header is not None:
-        return header
+        layout, end = header
+        below = next((line for line in titles if line[0] > end), None)
+        return layout, below[0] if below and _is_units_row(below[1], layout) else end
     if separator is None:
         number, text = next((line for line in head if not is_comment(line[1])), (0, ""))
         found = f"; line {number} is {text[:60]!r}" if number else ""
         raise FileFormatError(f"no line starts with three numbers for x, y and z{found}")
 
-    titles = [line for line in preamble if not is_comment(line[1])]
     titles = [line for line in titles if stated_count(line[1]) is None]
     for line in titles:
         _check_title(line, separator, width)
-    _check_commas(rows, separator)
     return Layout(separator, default_names(width, suffix)), titles[-1][0] if titles else 0
 
 
@@ -122,7 +131,7 @@ def separator_of_row(text: str) -> str | None:
     return None
 
 
-def _trimmed(cells: list[str]) -> list[str]:
+def trimmed(cells: list[str]) -> list[str]:
     while cells and not cells[-1]:
         cells = cells[:-1]
     return cells
@@ -131,7 +140,7 @@ def _trimmed(cells: list[str]) -> list[str]:
 def _width(rows: list[Line], separator: str) -> int:
     """Counts the columns, leaving out those at the right that are empty throughout."""
     first, *others = (split(text, separator) for _, text in rows)
-    return max(len(_trimmed(cells)) for cells in [first, *others] if len(cells) == len(first))
+    return max(len(trimmed(cells)) for cells in [first, *others] if len(cells) == len(first))
 
 
 def _find_header(
@@ -143,8 +152,8 @@ def _find_header(
         mark = text[: len(text) - len(bare)]
         bare = _HEADER_LABEL.sub(" ", bare)
         candidates = []
-        for candidate in dict.fromkeys((separator or " ", *_SEPARATORS)):
-            titles = _trimmed(split(bare, candidate))
+        for candidate in sorted(_SEPARATORS, key=lambda other: other != separator):
+            titles = trimmed(split(bare, candidate))
             if candidate == " ":  # A unit belongs to the name before it.
                 titles = [t for t in titles if not _UNIT.fullmatch(t)]
             if len(_axes(titles)) == 3:
@@ -153,19 +162,30 @@ def _find_header(
         if not candidates:
             continue
         candidate, titles = (fitting or candidates)[0]
-        # A comment that doesn't fit the rows is prose, unless it is too short for that and
-        # contradicts the usual order.
-        usual = list(_axes(titles).values()) == [0, 1, 2]
-        if mark and width and not fitting and (usual or len(titles) > width):
+        if mark and width and not fitting and _is_remark(titles, width):
             continue
         spacer = " " * (mark != "" and bare.startswith(" "))
         return Layout(separator or candidate, _names(titles, number), titles, mark + spacer), number
     return None
 
 
+def _is_remark(words: list[str], width: int) -> bool:
+    """A comment that doesn't fit the rows is prose, unless it contradicts the usual order."""
+    places = list(_axes(words).values())
+    if len(words) > width:
+        return places == sorted(places) or max(places) >= width
+    return places == [0, 1, 2]
+
+
+def _is_units_row(text: str, layout: Layout) -> bool:
+    cells = dict(zip(layout.names, split(text, layout.separator), strict=False))
+    units = all(_UNIT_CELL.fullmatch(cells.get(axis, "")) for axis in "xyz")
+    return units and not any(map(NUMBER.fullmatch, cells.values()))
+
+
 def _axes(titles: list[str]) -> dict[str, int]:
     """Maps each axis that the titles name to its column."""
-    bare = [_UNIT.sub("", title.lower().strip("' ")) for title in titles]
+    bare = [_UNIT_SUFFIX.sub("", _UNIT.sub("", title.lower().strip("' "))) for title in titles]
     spelt = [match[1] if (match := _AXIS.fullmatch(title)) else None for title in bare]
     axes = {}
     for axis, aliases in _AXIS_ALIASES.items():
@@ -190,27 +210,23 @@ def _names(titles: list[str], number: int) -> list[str]:
 def _check_title(line: Line, separator: str, width: int) -> None:
     """Refuses to skip a line that may be a damaged row, or a header that says something else."""
     number, text = line
-    cells = _trimmed(split(text, separator))
+    cells = trimmed(split(text, separator))
     numbers = sum(NUMBER.fullmatch(cell) is not None for cell in cells)
     if numbers >= 2 and (len(cells) == width or 2 * numbers > len(cells)):
         raise FileFormatError(
             f"line {number}: {text[:60]!r} is no row of {width} numbers; "
             "repair it, or put # before it if it is a title"
         )
-    if len(cells) == width and (_axes(cells) or (separator != " " and width > 3)):
-        raise FileFormatError(
-            f"line {number}: can't tell which of {cells} are the coordinates; name them x, y and z"
-        )
-
-
-def _check_commas(rows: list[Line], separator: str) -> None:
-    """Refuses rows such as "1,05,2,50,3,00", whose commas serve two purposes."""
-    if separator != "," or any("." in text or '"' in text for _, text in rows):
+    if len(cells) != width:
         return
-    for number, text in rows:
-        cells = split(text, ",")
-        if len(cells) >= 6 and any(re.fullmatch(r"0\d+", cell) for cell in cells[1:6:2]):
-            raise FileFormatError(
-                f"line {number}: commas seem to be both separator and decimal mark in "
-                f"{text[:60]!r}; save the file with semicolons, or give it a header"
-            )
+    # Names such as V1, V2, V3 say no more than their places do.
+    placeholders = width == 3 and cells == [f"{cells[0][:-1]}{i}" for i in "123"]
+    if separator == " ":
+        is_header = bool(_axes(cells)) or sum(len(cell) == 1 for cell in cells) >= 3
+    else:
+        is_header = bool(_axes(cells)) or width > 3 or not (numbers or placeholders)
+    if is_header:
+        raise FileFormatError(
+            f"line {number}: can't tell which of {cells} are the coordinates; "
+            "name them x, y and z, or put # before the line if it is a title"
+        )

@@ -78,6 +78,13 @@ def test_strays_are_ignored_with_a_note(root, capsys):
     assert "classes.txt, disc/README.txt, rod/test/photo.jpg\n" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("rows", ["x;y;z\n1 234,5;2;3\n2 234,5;2;3", "(1, 2, 3)\n(4, 5, 6)"])
+def test_a_cloud_that_cannot_be_read_is_no_stray(root, rows):
+    (make(root, "{name}/{split}", 1) / "rod/train/odd.txt").write_text(rows)
+    with pytest.raises(UserError, match=r"odd\.txt"):
+        load(root)
+
+
 def test_only_new_and_changed_files_are_read_again(root, reads):
     before = load(make(root, "{name}/{split}", 1))
     assert len(reads) == 4

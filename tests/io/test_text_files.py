@@ -90,6 +90,14 @@ def test_a_damaged_coordinate_is_reported_with_its_line(
         "1.5\t\t2.25\t\t−3\n4 5.5\t6.75",
         "x,y,z\n1.5,2.25,-3\nx,y,z\n4,5.5,6.75",
         "1\n1.5 2.25 -3\n1\n4 5.5 6.75",
+        "y_m,x_m,z_m\n2.25,1.5,-3\n5.5,4,6.75",
+        "Z/m;Y/m;X/m\n-3;2,25;1,5\n6,75;5,5;4",
+        "Z in mm\tY in mm\tX in mm\n-3\t2.25\t1.5\n6.75\t5.5\t4",
+        "pz py px\n-3 2.25 1.5\n6.75 5.5 4",
+        "V1,V2,V3\n1.5,2.25,-3\n4,5.5,6.75",
+        "Bridge, north side, 2024\n1.5,2.25,-3\n4,5.5,6.75",
+        "y,x,z\nm,m,[m]\n2.25,1.5,-3\ny,x,z\nm,m,[m]\n5.5,4,6.75",
+        "Offset: 100 200 300\nScale: 1 1 1\nx y z\n1.5 2.25 -3\n4 5.5 6.75",
         "15e-1 +2.25 -3.\n4E0 5.5 6.75\n\x1a",
     ],
 )
@@ -115,6 +123,19 @@ def test_particular_layouts(tmp_path, content):
         ("id,a,b,c\n1,2,3,4", "can't tell which"),
         ("# z y x\n1 2 3 4", "line 2: expected 3 columns, found 4"),
         ("y,x,w\n1,2,3", "can't tell which"),
+        ("N,E,H\n1,2,3", "can't tell which"),
+        ("N E H\n1 2 3", "can't tell which"),
+        ("Hochwert;Rechtswert;Höhe\n1;2;3", "can't tell which"),
+        ("# z y x in metres\n1 2 3", "line 2: expected 5 columns, found 3"),
+        ("1,7.5,8.5,9.5\n2,7,8,9\n5,7.1,8.1,9.1", "line 1: the first column may be x or"),
+        ("0,1,2\n1.5,2.5,3.5", "line 1: '0,1,2' may be a point or the columns' numbers"),
+        ("1,5, 2,5, 3,5", "both separator and decimal mark"),
+        ('x,y,z\n12,5,3\n"1,234",95,3', "line 3: the comma in '1,234' may mark"),
+        ("1,234\t95\t3", "line 1: the comma in '1,234' may mark"),
+        ("name,x,y,z\noak,1,2,3\n#2,1,2,3", "line 3: '#2,1,2,3' may be a comment or a row"),
+        ("name,x,y,z\n#1,1,2,3\n#2,1,2,3", "line 2: '#1,1,2,3' may be a comment or a row"),
+        ("x,y,z,label\n,,,4\n1,2,3,4", "line 2: x is ''"),
+        ("x,y,z\n-,2,3\n1,2,3", "line 2: x is '-'"),
         ("x,y,z,X\n1,2,3,4", "two columns are named 'x'"),
         ("x,y,z\n1,,3", "line 2: y is ''"),
         ("1,2,3,4\n1,2,3,5\n1,2,3,six", "line 3: column_4 is 'six'"),
@@ -144,6 +165,33 @@ def test_fields_hold_words_gaps_and_long_integers(tmp_path):
     for name in ("b.csv", "b.xyz", "b.tsv"):
         io.write(tmp_path / name, expected)
         assert_same_cloud(io.read(tmp_path / name), expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ("x,y,z,name\n1.5,2.25,-3,oak #3\n4,5.5,6.75,a // b", ["oak #3", "a // b"]),
+        ("name;x;y;z\noak #3;1.5;2.25;-3 # old\n# a;1;2;3\nash;4;5.5;6.75", ["oak #3", "ash"]),
+        ("name,x,y,z\noak,1.5,2.25,-3\nname,x,y,z\nash,4,5.5,6.75", ["oak", "ash"]),
+    ],
+)
+def test_no_word_and_no_row_with_a_name_is_lost(tmp_path, content, names):
+    cloud = read_bytes(tmp_path, "a.csv", content)
+    assert_same_cloud(cloud, io.PointCloud(POINTS, {"name": names}))
+
+
+@pytest.mark.parametrize(("cell", "values"), [("kerb", ["", "kerb"]), ("2.5", [np.nan, 2.5])])
+def test_a_field_may_have_its_first_value_late(tmp_path, cell, values):
+    cloud = read_bytes(tmp_path, "a.csv", "x,y,z,note\n" + "1,2,3,\n" * 1200 + f"1,2,3,{cell}")
+    np.testing.assert_array_equal(cloud.fields["note"][-2:], values)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["0 0 0 1.5\n1 0 0 2.5\n2 0 0 3.5", "0,1,2\n1,1,2\n2,1,2", "0\t1,234\t0,5\n1\t0\t0\n2\t0\t0"],
+)
+def test_whole_coordinates_are_not_taken_for_numbering(tmp_path, content):
+    assert read_bytes(tmp_path, "a.txt", content).points[:, 0].tolist() == [0, 1, 2]
 
 
 def test_blocks_agree_on_line_numbers_and_the_decimal_mark(tmp_path, monkeypatch):
