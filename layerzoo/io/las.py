@@ -125,13 +125,21 @@ def _check_point_count(stream: BinaryIO, header: laspy.LasHeader, size: int) -> 
     if not (np.isfinite([header.scales, header.offsets]).all() and header.scales.all()):
         raise FileFormatError(f"corrupt header: scales {header.scales}, offsets {header.offsets}")
     start = header.offset_to_point_data
-    if header.point_count == 0:
-        room = 0
-    elif header.are_points_compressed:
-        room = _compressed_capacity(stream, header, size)
-    else:
+    if not header.are_points_compressed:
         end = header.start_of_first_evlr if header.evlrs else size
-        room = (end - start) // header.point_format.size
+        room, rest = divmod(end - start, header.point_format.size)
+        # Waveforms may follow the points, and bytes that make no whole points are padding.
+        fewest = 0 if rest or header.start_of_waveform_data_packet_record else room
+    elif header.point_count:
+        chunks = _chunk_capacities(stream, header, size)
+        room, fewest = sum(chunks), sum(chunks[:-1])
+    else:
+        room = fewest = 0
+    if header.point_count < fewest:
+        raise FileFormatError(
+            f"corrupt header: it counts {header.point_count} points, "
+            f"but the file holds at least {fewest}"
+        )
     if header.point_count > room:
         raise FileFormatError(
             f"truncated: the header promises {header.point_count} points, "
@@ -140,8 +148,8 @@ def _check_point_count(stream: BinaryIO, header: laspy.LasHeader, size: int) -> 
     stream.seek(start)
 
 
-def _compressed_capacity(stream: BinaryIO, header: laspy.LasHeader, size: int) -> int:
-    """Checks the table of chunks, from which lazrs sizes its buffers, and sums their points."""
+def _chunk_capacities(stream: BinaryIO, header: laspy.LasHeader, size: int) -> list[int]:
+    """Checks the table of chunks, from which lazrs sizes its buffers, and lists their points."""
     start = header.offset_to_point_data
     (table,) = _unpack(stream, start, "<q")
     if table == -1:  # A writer that couldn't seek puts the position last.
@@ -158,7 +166,7 @@ def _compressed_capacity(stream: BinaryIO, header: laspy.LasHeader, size: int) -
     chunks = lazrs.read_chunk_table(stream, lazrs.LazVlr(descriptions[0].record_data))
     if sum(length for _, length in chunks) > table - start:
         raise FileFormatError(f"the table of chunks at byte {table} is corrupt")
-    return sum(points for points, _ in chunks)
+    return [points for points, _ in chunks]
 
 
 def _header_like(source: laspy.LasHeader) -> laspy.LasHeader:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import BinaryIO
@@ -21,6 +22,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_ASCII_THEN_CR = re.compile(rb"\r(format|DATA) +ascii[ .\d]*\r")
 
 
 def numbered_lines(stream: BinaryIO, first: int = 1) -> Iterator[Line]:
@@ -36,6 +38,18 @@ def numbered_lines(stream: BinaryIO, first: int = 1) -> Iterator[Line]:
         line = line.strip(" \n\ufeff\x1a")
         if line and not line.isspace():
             yield number, line
+
+
+def with_plain_header(stream: BinaryIO) -> BinaryIO:
+    """For headers that are read as bytes: recodes a text file in UTF-16, or with CR line ends."""
+    head = stream.read(1 << 16)
+    stream.seek(0)
+    marked = (encoding for mark, encoding in _BYTE_ORDER_MARKS if head.startswith(mark))
+    encoding = next(marked, None)
+    if encoding is None and not _ASCII_THEN_CR.search(head):
+        return stream
+    text = io.TextIOWrapper(stream, encoding or _encoding(head), errors="replace")
+    return io.BytesIO(text.read().encode())
 
 
 def _encoding(head: bytes) -> str:
@@ -111,7 +125,8 @@ def parse_row(line: Line, width: int | None = None) -> list[float]:
     values = []
     for cell in cells:
         try:
-            values.append(float(cell))
+            # Exporters that follow the system's language write decimal commas.
+            values.append(float(cell.replace(",", ".")))
         except ValueError:
             raise FileFormatError(f"line {number}: {cell[:40]!r} is not a number") from None
     return values

@@ -1,5 +1,6 @@
 """Wavefront OBJ: the vertices in file order, their colours, and the faces."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -7,17 +8,23 @@ from layerzoo.io.cloud import FileFormatError, PointCloud
 from layerzoo.io.lines import Line, numbered_lines, parse_rows, without_comments
 from layerzoo.io.polygons import triangulate
 
+_DAMAGED = re.compile(r"[vf]?[-+.\d]")
+
 
 def read(path: Path) -> PointCloud:
     vertices: list[Line] = []
     polygons = []
     with path.open("rb") as stream:
         for number, text in _statements(without_comments(numbered_lines(stream))):
-            keyword, *cells = text.split()
+            keyword, *cells = text.lower().split()
             if keyword == "v":
                 vertices.append((number, text[1:]))
             elif keyword == "f":
                 polygons.append(_corners(cells, len(vertices), number))
+            elif _DAMAGED.match(keyword):  # Skipping a vertex would renumber all later ones.
+                raise FileFormatError(
+                    f"line {number}: expected a keyword such as 'v' or 'f', found {keyword[:40]!r}"
+                )
     if not vertices:
         raise FileFormatError("no line starts with 'v', so there are no vertices")
 

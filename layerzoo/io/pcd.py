@@ -2,6 +2,7 @@
 
 import io
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,7 +10,15 @@ import numpy as np
 import pypcd4
 
 from layerzoo.io.cloud import FileFormatError, PointCloud, from_columns
-from layerzoo.io.lines import as_declared, expect_end, numbered_lines, parse_rows, take
+from layerzoo.io.lines import (
+    Line,
+    as_declared,
+    expect_end,
+    numbered_lines,
+    parse_rows,
+    take,
+    with_plain_header,
+)
 
 _KEYWORDS = "VERSION FIELDS SIZE TYPE COUNT WIDTH HEIGHT VIEWPOINT POINTS DATA"
 _TYPES = {f"{kind}{size}" for kind in "IU" for size in (1, 2, 4, 8)} | {"F4", "F8"}
@@ -18,7 +27,8 @@ _MOST_VALUES = 1 << 16  # A point's; PCL's widest descriptor has under 2000.
 
 
 def read(path: Path) -> PointCloud:
-    with path.open("rb") as stream:
+    with path.open("rb") as file:
+        stream = with_plain_header(file)
         entries, header_lines = _header_entries(stream)
         names, metadata = _metadata(entries)
         if metadata.data == "ascii":
@@ -74,6 +84,9 @@ def _metadata(entries: dict[str, list[str]]) -> tuple[list[str], pypcd4.MetaData
         raise FileFormatError("the header has neither POINTS nor WIDTH")
     grid = integers("WIDTH", [0])[0] * integers("HEIGHT", [1])[0]
     points = integers("POINTS", [grid])[0]
+    # Some writers leave WIDTH at 0 or 1, but a larger grid means points that would be lost.
+    if grid > max(points, 1):
+        raise FileFormatError(f"the header has POINTS {points}, but WIDTH × HEIGHT is {grid}")
     encoding = entries["DATA"][0].lower()
     if encoding not in ("ascii", "binary", "binary_compressed"):
         raise FileFormatError(f"unknown DATA encoding {encoding!r}")
@@ -93,11 +106,17 @@ def _read_text(
     stream: BinaryIO, metadata: pypcd4.MetaData, names: list[str], first_line: int
 ) -> list[np.ndarray]:
     lines = numbered_lines(stream, first_line)
-    table = parse_rows(take(lines, metadata.points, "points"), sum(metadata.count))
+    rows: Iterable[Line] = take(lines, metadata.points, "points")
+    if {("I", 8), ("U", 8)} & set(zip(metadata.type, metadata.size, strict=True)):
+        rows = list(rows)  # They may be needed twice.
+    table = parse_rows(rows, sum(metadata.count))
     expect_end(lines)
-    parts = np.split(table, np.cumsum(metadata.count)[:-1], axis=1)
+    places = np.split(np.arange(table.shape[1]), np.cumsum(metadata.count)[:-1])
     columns = []
-    for name, kind, size, part in zip(names, metadata.type, metadata.size, parts, strict=True):
+    for name, kind, size, place in zip(names, metadata.type, metadata.size, places, strict=True):
+        part = table[:, place]
+        if kind != "F" and size == 8 and (abs(part) >= 2**53).any():
+            part = _long_integers(rows, place, np.dtype(f"{kind.lower()}{size}"), name)
         # PCL prints a packed colour as an integer even where the header calls it a float.
         if (
             name.lower() in ("rgb", "rgba")
@@ -109,6 +128,22 @@ def _read_text(
         dtype = np.dtype("f8" if name.lower() in ("x", "y", "z") else f"{kind.lower()}{size}")
         columns.append(as_declared(column, dtype, name))
     return columns
+
+
+def _long_integers(
+    rows: Iterable[Line], place: np.ndarray, dtype: np.dtype, name: str
+) -> np.ndarray:
+    """Parses columns again, since float64 rounds a timestamp in nanoseconds."""
+    values = []
+    for number, text in rows:
+        cells = text.split()[place[0] : place[-1] + 1]
+        try:
+            values.append(np.array([int(cell) for cell in cells], dtype))
+        except (ValueError, OverflowError):
+            raise FileFormatError(
+                f"line {number}: {name} is {' '.join(cells)}, which is no {dtype.name}"
+            ) from None
+    return np.stack(values)
 
 
 def _read_binary(body: bytes, metadata: pypcd4.MetaData) -> list[np.ndarray]:
@@ -127,6 +162,9 @@ def _read_binary(body: bytes, metadata: pypcd4.MetaData) -> list[np.ndarray]:
             f"truncated or corrupt: the header promises {metadata.points} points, "
             f"which take {needed} bytes, but the data has {present}"
         )
+    # PCL pads a file with zeros.
+    if not compressed and len(body[needed:].strip(b"\0")) >= metadata.build_dtype().itemsize:
+        raise FileFormatError(f"{present - needed} bytes more than the header promises")
     try:
         stream = io.BytesIO(metadata.compose_header().encode() + body)
         records = pypcd4.PointCloud.from_fileobj(stream).pc_data

@@ -31,6 +31,7 @@ from layerzoo.io.lines import (
     parse_row,
     parse_rows,
     take,
+    with_plain_header,
 )
 from layerzoo.io.polygons import triangulate
 
@@ -48,7 +49,8 @@ class _Source:
 
 
 def read(path: Path) -> PointCloud:
-    with path.open("rb") as stream:
+    with path.open("rb") as file:
+        stream = with_plain_header(file)
         header, counts, header_lines = _read_header(stream)
         if header.text:
             lines = numbered_lines(stream, header_lines + 1)

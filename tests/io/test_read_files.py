@@ -74,6 +74,7 @@ def test_real_files_read_as_listed(real_data):
             + POINTS.astype(">f4").tobytes()
             + struct.pack(">B4i", 4, 0, 1, 2, 3),
         ),
+        ("a.obj", f"{OBJ_ROWS}f 1 2 3 4".upper().replace(".", ",")),
         ("a.npz", saved(np.savez_compressed, vertices=POINTS, faces=SQUARE)),
     ],
     ids=lambda value: value if len(value) < 6 else "",
@@ -126,6 +127,28 @@ def test_text_declared_as_float32_keeps_map_coordinates(tmp_path):
     for name, header in (("a.ply", ply("ascii", 1)), ("a.pcd", pcd("ascii", 1))):
         cloud = read_bytes(tmp_path, name, header + "770512.34 6277598.76 21.5")
         assert cloud.points.tolist() == [[770512.34, 6277598.76, 21.5]]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r"), ("utf-16", "\r\n")])
+def test_text_ply_and_pcd_survive_an_editor(tmp_path, encoding, newline):
+    for name, header in (("a.ply", ply("ascii")), ("a.pcd", pcd("ascii"))):
+        content = (header + ROWS).replace("\n", newline).encode(encoding)
+        assert_same_cloud(read_bytes(tmp_path, name, content), io.PointCloud(POINTS))
+
+
+def test_text_pcd_keeps_every_digit_of_a_timestamp(tmp_path):
+    header = pcd("ascii", 1, "FIELDS x y z t\nSIZE 4 4 4 8\nTYPE F F F U")
+    cloud = read_bytes(tmp_path, "a.pcd", header + "1 2 3 1700000000123456789")
+    assert cloud.fields["t"].tolist() == [1700000000123456789]
+    assert "line 10: t is" in read_refusal(tmp_path, "a.pcd", header + f"1 2 3 {2**64}")
+
+
+@pytest.mark.parametrize(("name", "count"), [("a.las", 0), ("a.las", 50_000), ("a.laz", 10)])
+def test_a_las_header_that_counts_too_few_points_is_refused(tmp_path, name, count):
+    io.write(tmp_path / name, io.PointCloud(np.zeros((50_001, 3))))
+    content = bytearray((tmp_path / name).read_bytes())
+    struct.pack_into("<Q", content, 247, count)
+    assert f"it counts {count} points" in read_refusal(tmp_path, name, bytes(content))
 
 
 def test_arrays(tmp_path):
@@ -186,6 +209,8 @@ def test_nothing_is_unpickled(tmp_path):
         ("a.obj", "v 1 2 3\nv 1 2\n", "line 2: expected 3 values, found 2"),
         ("a.obj", f"{OBJ_ROWS}f 0 1 2", "line 6: a face needs"),
         ("a.obj", f"{OBJ_ROWS}f 1 2 -6", "triangle 1 uses vertex -1"),
+        ("a.obj", "v 1 2 3\n4 5 6\nv 7 8 9", "line 2: expected a keyword"),
+        ("a.obj", "v 1 2 3\nv-4 5 6", "line 2: expected a keyword"),
         ("a.obj", "<html>Not found</html>", "no vertices"),
         ("a.ply", "<html>Not found</html>", "line 1: expected 'ply'"),
         ("a.ply", ply("ascii", 2) + "1 2 3\n4 five 6", "line 9: 'five' is not a number"),
@@ -197,6 +222,8 @@ def test_nothing_is_unpickled(tmp_path):
         ("a.pcd", pcd("ascii", 4) + ROWS, "line 14: more rows"),
         ("a.pcd", pcd("ascii", fields="FIELDS x y z\nSIZE 4 4"), "differ in length"),
         ("a.pcd", pcd("binary_compressed").encode() + compressed(bytes(48)), "data has 48"),
+        ("a.pcd", pcd("binary", 1) + "a" * 24, "12 bytes more"),
+        ("a.pcd", pcd("ascii").replace("WIDTH 5", "WIDTH 9") + ROWS, "WIDTH × HEIGHT is 9"),
         ("a.las", "<html>Not found</html>", "not a LAS file"),
         ("a.bin", bytes(20), "20 bytes are no whole"),
         ("a.bin", np.full((4, 3), -2, "f4").tobytes(), "point 1 has intensity -2"),
