@@ -1,9 +1,10 @@
-"""Finding a data set's files, and noticing when they change."""
+"""Finding a data set's files, reporting on them, and noticing when they change."""
 
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +19,7 @@ from layerzoo.native.build import cache_folder
 Item = TypeVar("Item")
 
 _NAMES_SHOWN = 3
+_PROBLEMS_SHOWN = 10
 
 
 def entries(folder: Path) -> list[Path]:
@@ -33,7 +35,9 @@ def list_files(paths: Iterable[Path]) -> tuple[list[Path], list[Path]]:
     """Splits files, and those in folders at any depth, into point clouds and strays."""
     clouds, strays = [], []
     for path in paths:
-        if path.is_dir():
+        if _leads_back(path):
+            strays.append(path)
+        elif path.is_dir():
             inner_clouds, inner_strays = list_files(entries(path))
             clouds += inner_clouds
             strays += inner_strays
@@ -53,6 +57,27 @@ def note_ignored(strays: Sequence[Path], root: Path) -> None:
         names = [str(path.relative_to(root)) for path in strays[:_NAMES_SHOWN]]
         more = f" and {len(strays) - len(names)} more" if len(strays) > len(names) else ""
         note(f"ignoring what is no part of the data set in {root}: {', '.join(names)}{more}")
+
+
+@contextmanager
+def about_file(path: Path) -> Iterator[None]:
+    """Puts a file's name before what is wrong with it."""
+    try:
+        yield
+    except io.FileFormatError:
+        raise
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from error
+
+
+def refuse_bad_files(problems: Sequence[str], total: int) -> None:
+    """Lists what is wrong with all of a data set's files at once."""
+    if problems:
+        shown = list(dict.fromkeys(problems))[:_PROBLEMS_SHOWN]
+        listed = "".join(f"\n  {problem}" for problem in shown)
+        raise UserError(f"{len(problems)} of {total} files can't be used:{listed}")
 
 
 def fingerprint(path: Path) -> str:
@@ -89,6 +114,13 @@ def data_cache(cache_dir: str | None) -> Path:
 
 def progress(items: Iterable[Item], total: int, description: str) -> Iterable[Item]:
     return track(items, description, total, console=Console(stderr=True))
+
+
+def _leads_back(path: Path) -> bool:
+    """Says whether this is a link to a folder that holds it, which would repeat every file."""
+    if not (path.is_symlink() and path.is_dir()):
+        return False
+    return any(path.samefile(parent) for parent in path.absolute().parents)
 
 
 def _is_prose(path: Path) -> bool:

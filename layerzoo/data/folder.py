@@ -10,15 +10,21 @@ import numpy as np
 from filelock import FileLock
 
 from layerzoo import io
-from layerzoo.data.files import data_cache, digest, fingerprint, progress
+from layerzoo.data.files import (
+    about_file,
+    data_cache,
+    digest,
+    fingerprint,
+    progress,
+    refuse_bad_files,
+)
 from layerzoo.data.folder_layout import EXPECTED, FilesByClass, find_splits
 from layerzoo.data.objects import sample_object
 from layerzoo.data.sets import CloudSet, Splits
 from layerzoo.errors import UserError
 from layerzoo.io.atomic import atomic_write
 
-_CACHE_VERSION = 1  # Raise it when a file would give another sample.
-_PROBLEMS_SHOWN = 10
+_CACHE_VERSION = 2  # Raise it when a file would give another sample.
 
 
 def load_folder(
@@ -80,11 +86,7 @@ def _samples(
                 samples[path] = result
     finally:  # Neither a bad file nor an interruption costs the work done so far.
         _write_cache(cache, {keys[path]: sample for path, sample in samples.items()})
-    if problems:
-        listed = "".join(f"\n  {problem}" for problem in sorted(problems)[:_PROBLEMS_SHOWN])
-        raise UserError(
-            f"{len(problems)} of {len(paths)} files can't be used. Repair or remove them:{listed}"
-        )
+    refuse_bad_files(sorted(problems), len(paths))
     return samples
 
 
@@ -103,13 +105,10 @@ def _prepare_all(paths: list[Path], num_points: int, workers: int) -> Iterator[n
 def _prepare(path: Path, num_points: int) -> np.ndarray | str:
     """Returns the file's sample, or what is wrong with the file."""
     try:
-        return sample_object(io.read(path), num_points)
-    except io.FileFormatError as error:
-        return str(error)
+        with about_file(path):
+            return sample_object(io.read(path), num_points)
     except UserError as error:
-        return f"{path}: {error}"
-    except OSError as error:
-        return f"{path}: {error.strerror}"
+        return str(error)
 
 
 def _read_cache(cache: Path) -> dict[str, np.ndarray]:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from layerzoo.data.files import entries, list_files, note_ignored
-from layerzoo.data.scenes.errors import about_file
+from layerzoo.data.files import about_file, entries, list_files, note_ignored
 from layerzoo.errors import UserError
 
 

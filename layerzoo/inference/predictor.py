@@ -11,14 +11,16 @@ import numpy as np
 import torch
 
 from layerzoo import io
-from layerzoo.data.files import note
+from layerzoo.data.files import about_file, note
 from layerzoo.data.objects import sample_object
-from layerzoo.data.scenes.errors import about_file
 from layerzoo.data.scenes.pieces import Progress, voxel_probabilities
 from layerzoo.data.scenes.preprocessing import Preprocessing
-from layerzoo.data.scenes.scene import prepare_scene
+from layerzoo.data.scenes.scene import Scene, prepare_scene
 from layerzoo.errors import UserError
 from layerzoo.training.checkpoint import read_checkpoint
+
+_FEW_CROPS = 100
+_SPARSE_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ class Predictor:
         scene = prepare_scene(cloud, preprocessing.layout)[0]
         for name in preprocessing.unfamiliar_fields(scene):
             note(f"{name} is far outside its range in training, so labels may be poor")
+        _note_if_sparse(scene, preprocessing)
         probabilities = voxel_probabilities(self.model, scene, preprocessing, self.device, progress)
         best, winner = probabilities.max(dim=-1)
         _require_finite(best)
@@ -138,6 +141,18 @@ def compact_codes(codes: list[int]) -> np.ndarray:
     array = np.array(codes, dtype=np.int64)
     small = (array.astype(dtype) for dtype in (np.uint8, np.int32))
     return next((cast for cast in small if np.array_equal(cast, array)), array)
+
+
+def _note_if_sparse(scene: Scene, preprocessing: Preprocessing) -> None:
+    """Every crop costs the same however empty, so a scan in a smaller unit takes very long."""
+    crops = len(scene.plan.cover())
+    held = 4 * len(scene.points) / crops  # Crops overlap by half, so four hold each point.
+    if crops > _FEW_CROPS and held < preprocessing.num_points * _SPARSE_SHARE:
+        note(
+            f"a crop of side {preprocessing.layout.crop_size:g} holds about {held:.0f} of this "
+            f"scan's points where the model takes {preprocessing.num_points}, so labelling is slow "
+            "and may be poor; check that the scan has the units of the training files"
+        )
 
 
 def _require_finite(probabilities: torch.Tensor) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
@@ -73,12 +74,12 @@ def _segment_cloud(
     existing = _label_values(cloud, field)
     kept, kept_codes = _kept_points(cloud, [predictor.label_field, field], options.keep_codes)
     possible = compact_codes([*predictor.class_codes, *np.unique(kept_codes).tolist()])
-    try:
-        io.check_field(target, cloud, field, possible)
-        if options.confidence:
-            io.check_field(target, cloud, _CONFIDENCE, np.float32(0.5))
-    except io.FileFormatError as error:
-        raise UserError(f"can't write {error}. --field puts the labels elsewhere") from error
+    _require_room(target, cloud, field, np.uint8(0))
+    _require_room(target, cloud, field, possible, ". --field puts the labels elsewhere")
+    if options.confidence:
+        _require_room(target, cloud, _CONFIDENCE, np.float32(0.5), ". Leave out --confidence")
+        if cloud.field_name(_CONFIDENCE):
+            note(f"--confidence replaces the field of that name in {printable(str(target))}")
 
     result = _predict_with_bar(predictor, cloud, printable(target.name))
     codes = result.codes.astype(np.result_type(result.codes, possible))
@@ -103,10 +104,23 @@ def _segment_cloud(
         raise UserError(f"can't write {target}: {error.strerror}") from error
 
 
+def _require_room(
+    target: Path, cloud: io.PointCloud, field: str, values: ArrayLike, advice: str = ""
+) -> None:
+    try:
+        io.check_field(target, cloud, field, values)
+    except io.FileFormatError as error:
+        raise UserError(f"can't write {error}{advice}") from error
+
+
 def _label_values(cloud: io.PointCloud, field: str) -> np.ndarray | None:
     name = cloud.field_name(field)
     if name and cloud.fields[name].ndim != 1:
         raise UserError(f"its field {name!r} has several values a point, so it can't be a label")
+    if name and cloud.fields[name].dtype.kind not in "biuf":
+        raise UserError(
+            f"its field {name!r} holds words, not label codes; --field puts the labels elsewhere"
+        )
     return cloud.fields[name] if name else None
 
 

@@ -85,6 +85,12 @@ def test_a_cloud_that_cannot_be_read_is_no_stray(root, rows):
         load(root)
 
 
+def test_a_link_to_an_enclosing_folder_repeats_no_file(root, capsys):
+    (make(root, "{name}/{split}", 1) / "rod/train/again").symlink_to(root / "rod/train")
+    assert len(load(root).train) == 2
+    assert "rod/train/again" in capsys.readouterr().err
+
+
 def test_only_new_and_changed_files_are_read_again(root, reads):
     before = load(make(root, "{name}/{split}", 1))
     assert len(reads) == 4

@@ -95,6 +95,21 @@ def test_a_feature_in_another_unit_gets_a_note(segmenter, cloud, capsys):
     assert "intensity is far outside" in capsys.readouterr().err
 
 
+def test_a_scan_in_another_unit_gets_a_note(segmenter, cloud, capsys):
+    fields = {name: values[:30] for name, values in cloud.fields.items()}
+    Predictor(segmenter, device="cpu")(io.PointCloud(cloud.points[:30] * 1000, fields))
+    assert "holds about 1 of this scan's points" in capsys.readouterr().err
+
+
+def test_no_field_is_replaced_without_a_word(segmenter, cloud, tmp_path, out):
+    words = cloud.with_field("classification", ["oak"] * len(cloud))
+    io.write(tmp_path / "a.csv", words.with_field("confidence", np.ones(len(cloud))))
+    arguments = segmenter, tmp_path / "a.csv", "--out", out, "--confidence"
+    assert "holds words" in refusal("predict", *arguments)
+    assert "--confidence replaces" in predict(*arguments, "--field", "guess").err
+    assert set(io.read(out / "a.csv").fields["classification"]) == {"oak"}
+
+
 def test_unlabelled_files_unwritable_formats_and_points_without_a_position(
     segmenter, cloud, tmp_path, out
 ):

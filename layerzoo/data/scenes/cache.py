@@ -13,16 +13,15 @@ import numpy as np
 from filelock import FileLock
 
 from layerzoo import io
-from layerzoo.data.files import digest, fingerprint
+from layerzoo.data.files import about_file, digest, fingerprint
 from layerzoo.data.scenes.classes import whole_codes
-from layerzoo.data.scenes.errors import about_file
 from layerzoo.data.scenes.grid import Plan
 from layerzoo.data.scenes.preprocessing import feature_moments
 from layerzoo.data.scenes.scene import Layout, Scene, prepare_scene, require_field
 from layerzoo.errors import UserError
 from layerzoo.io.atomic import atomic_write
 
-_VERSION = 1  # Raise it when a file would give another scene.
+_VERSION = 2  # Raise it when a file would give another scene.
 _SUMMARY = "summary.json"
 # Each open scene holds a file descriptor for each of its arrays.
 _OPEN_SCENES = 16

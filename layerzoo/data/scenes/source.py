@@ -10,10 +10,9 @@ import numpy as np
 
 from layerzoo import io
 from layerzoo.data.augment import Axis
-from layerzoo.data.files import data_cache, note, progress
+from layerzoo.data.files import about_file, data_cache, note, progress, refuse_bad_files
 from layerzoo.data.scenes.cache import CachedScene, SceneCache
 from layerzoo.data.scenes.classes import parse_classes
-from layerzoo.data.scenes.errors import about_file
 from layerzoo.data.scenes.folders import find_scene_files
 from layerzoo.data.scenes.preprocessing import Preprocessing, feature_scaling
 from layerzoo.data.scenes.scene import Layout, fitting_crop_size, usable_points
@@ -23,7 +22,6 @@ from layerzoo.errors import UserError
 
 _USUAL_LABEL_FIELDS = ("label", "labels", "classification", "class", "scalar_classification")
 _MOST_CLASSES_FOUND = 256
-_PROBLEMS_SHOWN = 10
 
 
 def load_scenes(
@@ -152,10 +150,8 @@ def _prepare(files: dict[str, list[Path]], cache: SceneCache) -> dict[str, list[
             try:
                 scenes[path] = cache.prepare(path)
             except UserError as error:
-                problems.append(f"\n  {error}")
-    if problems:
-        listed = "".join(list(dict.fromkeys(problems))[:_PROBLEMS_SHOWN])
-        raise UserError(f"{len(problems)} of {len(paths)} files can't be used:{listed}")
+                problems.append(str(error))
+    refuse_bad_files(problems, len(paths))
     return {split: [scenes[path] for path in members] for split, members in files.items()}
 
 
