@@ -164,7 +164,9 @@ def _usable_device(name: str | torch.device | None) -> torch.device:
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        reason = str(error).splitlines()[0]
+        probe = torch.zeros(1, device=name)
+        probe.item()  # Some devices, such as meta, hold no values.
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0].split(". ")[0].rstrip(".")
         raise UserError(f"Can't use the device {name}: {reason}. Try cpu or cuda.") from error

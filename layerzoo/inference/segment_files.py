@@ -73,6 +73,8 @@ def _segment_cloud(
     assert predictor.label_field and predictor.class_codes
     existing = _label_values(cloud, field)
     kept, kept_codes = _kept_points(cloud, [predictor.label_field, field], options.keep_codes)
+    if options.keep_codes and existing is None and not cloud.field_name(predictor.label_field):
+        note(f"{printable(target.stem)} has no labels yet, so --keep-classes keeps nothing in it")
     possible = compact_codes([*predictor.class_codes, *np.unique(kept_codes).tolist()])
     _require_room(target, cloud, field, np.uint8(0))
     _require_room(target, cloud, field, possible, ". --field puts the labels elsewhere")
@@ -128,12 +130,10 @@ def _kept_points(
     cloud: io.PointCloud, fields: list[str], codes: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which points have one of `codes`, in the first of `fields` that exists, and their codes."""
-    if codes:
-        for field in fields:
-            if (values := _label_values(cloud, field)) is not None:
-                kept = np.isin(values, codes)
-                return kept, values[kept].astype(np.int64)
-        note(f"the next file has no {fields[0]} yet, so --keep-classes keeps nothing in it")
+    for field in fields if codes else ():
+        if (values := _label_values(cloud, field)) is not None:
+            kept = np.isin(values, codes)
+            return kept, values[kept].astype(np.int64)
     return np.zeros(len(cloud), dtype=bool), np.zeros(0, dtype=np.int64)
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -30,7 +31,7 @@ def write(stream: BinaryIO, cloud: PointCloud, suffix: str) -> None:
         text.write(layout.header_mark)
         writer.writerow(layout.titles)
     for start in range(0, len(cloud), BLOCK_LINES):
-        cells = [_format(columns[n][start : start + BLOCK_LINES], layout) for n in layout.names]
+        cells = [_format(n, columns[n][start : start + BLOCK_LINES], layout) for n in layout.names]
         rows = zip(*cells, strict=True)
         text.writelines(layout.separator.join(row) + "\n" for row in rows)
     text.detach()
@@ -57,13 +58,16 @@ def _layout_for(cloud: PointCloud, names: list[str], suffix: str) -> Layout:
     return layout
 
 
-def _format(values: np.ndarray, layout: Layout) -> list[str]:
+def _format(name: str, values: np.ndarray, layout: Layout) -> list[str]:
     if values.dtype.kind == "U":
         return [_quoted_if_needed(word) for word in values.tolist()]
     if values.dtype.kind != "f":
         return [str(int(value)) for value in values.tolist()]
     # Either way gives the fewest digits that read back the same; `repr` is the faster.
+    cells: Iterable[str]
     cells = map(repr, values.tolist()) if values.dtype == np.float64 else values.astype(str)
+    if name not in AXES:  # A gap makes floats of a column of codes, which must still look whole.
+        cells = (cell.removesuffix(".0") for cell in cells)
     return [cell.replace(".", ",") for cell in cells] if layout.decimal == "," else list(cells)
 
 

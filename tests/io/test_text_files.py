@@ -207,6 +207,7 @@ def test_blocks_agree_on_line_numbers_and_the_decimal_mark(tmp_path, monkeypatch
     [
         ("a.csv", "Id;Z;Y;X;Label\n7;3,5;2;1;0\n", "Id;Z;Y;X;Label\n7;3,5;2,0;1,0;6\n"),
         ("a.txt", "//X Y Z label\n1.5 2.5 3.5 0\n", "//X Y Z label\n1.5 2.5 3.5 6\n"),
+        ("a.csv", "x,y,z,label\n1.5,2.5,3.5,\n", "x,y,z,label\n1.5,2.5,3.5,6\n"),
         ("a.xyz", "1.5 2.5 3.5\n", "# x y z label\n1.5 2.5 3.5 6\n"),
         ("a.pts", "1\n1.5 2.5 3.5 9\n", "1\n# x y z intensity label\n1.5 2.5 3.5 9 6\n"),
     ],

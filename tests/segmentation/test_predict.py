@@ -122,7 +122,8 @@ def test_unlabelled_files_unwritable_formats_and_points_without_a_position(
         f"COUNT 1 1 1 1 1\nWIDTH {len(cloud)}\nHEIGHT 1\nPOINTS {len(cloud)}\nDATA ascii"
     )
     np.savetxt(folder / "new.pcd", columns, "%.2f", header=header, comments="")
-    predict(segmenter, folder, "--out", out)
+    outcome = predict(segmenter, folder, "--out", out, "--keep-classes", "18")
+    assert "new has no labels yet" in outcome.err and "old has no" not in outcome.err
     old, new = io.read(out / "deep" / "old.CSV"), io.read(out / "new.ply")
     np.testing.assert_allclose(new.points, cloud.points, rtol=0, atol=1e-6)
     assert (old.fields["classification"][3], new.fields["classification"][3]) == (9, 0)
@@ -186,6 +187,8 @@ def test_skip_existing_resumes_a_batch(segmenter, scan):
         (["--field", "confidence", "--confidence"], "can't go into"),
         (["--keep-classes", "noise"], "whole numbers"),
         (["--device", "abacus"], "Can't use the device"),
+        (["--device", "hpu"], "Can't use the device"),
+        (["--device", "meta"], "Can't use the device"),
     ],
 )
 def test_wrong_options(segmenter, scan, out, options, message):

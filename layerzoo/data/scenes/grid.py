@@ -10,7 +10,7 @@ CROP_CELLS = 64
 
 def cell_numbers(coordinate: np.ndarray, size: float) -> np.ndarray:
     """The cell of each value along one axis, counted from the lowest."""
-    low, high = coordinate.min(), coordinate.max()
+    low, high = float(coordinate.min()), float(coordinate.max())
     if (high - low) / size >= 2**31:
         raise UserError(
             f"its coordinates run from {low:g} to {high:g}, too far for cells of {size:g}; "
