@@ -91,14 +91,9 @@ def _metadata(entries: dict[str, list[str]]) -> tuple[list[str], pypcd4.MetaData
     if encoding not in ("ascii", "binary", "binary_compressed"):
         raise FileFormatError(f"unknown DATA encoding {encoding!r}")
     fields = [f"field{i}" for i in range(len(names))]
-    return names, pypcd4.MetaData(
-        fields=fields,
-        size=sizes,
-        type=kinds,
-        count=counts,
-        points=points,
-        width=points,
-        data=encoding,
+    return names, pypcd4.MetaData.model_validate(
+        {"fields": fields, "size": sizes, "type": kinds, "count": counts}
+        | {"points": points, "width": points, "data": encoding}
     )
 
 
@@ -167,11 +162,11 @@ def _read_binary(body: bytes, metadata: pypcd4.MetaData) -> list[np.ndarray]:
         raise FileFormatError(f"{present - needed} bytes more than the header promises")
     try:
         stream = io.BytesIO(metadata.compose_header().encode() + body)
-        records = pypcd4.PointCloud.from_fileobj(stream).pc_data
+        records = pypcd4.PointCloud.from_fileobj(stream).pc_data  # type: ignore[arg-type]
     except (RuntimeError, TypeError, ValueError) as error:
         raise FileFormatError("the compressed points are corrupt") from error
 
-    parts = (records[name] for name in records.dtype.names)
+    parts = (records[name] for name in records.dtype.names or ())
     columns = []
     for count in metadata.count:
         group = [next(parts) for _ in range(count)]

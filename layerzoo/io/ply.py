@@ -192,7 +192,9 @@ def _read_binary(body: io.BytesIO, element: PlyElement, count: int, order: str) 
     # Guess that every list is as long as in the first row.
     lengths = dict.fromkeys(lists, 0)
     for name in lists if count else ():
-        length_type, offset = _row_dtype(element, order, lengths).fields[f"{name} length"][:2]
+        layout = _row_dtype(element, order, lengths).fields
+        assert layout is not None
+        length_type, offset = layout[f"{name} length"][:2]
         if offset + length_type.itemsize <= len(rest):
             length = int(np.frombuffer(rest, length_type, 1, offset)[0])
             lengths[name] = length if 0 <= length < min(len(rest), 1 << 16) else 0
@@ -236,6 +238,8 @@ def _triangles(elements: dict[str, Columns]) -> np.ndarray | None:
     face = elements.get("face", {})
     name = find_name("vertex_indices", face) or find_name("vertex_index", face)
     if name is None:
+        if any(len(values) for values in face.values()):
+            raise FileFormatError(f"the faces have no vertex_indices, only {list(face)}")
         return None
     if face[name].ndim == 1 and not face[name].dtype.hasobject:
         raise FileFormatError(f"the faces' {name} must be a list property")
@@ -246,6 +250,7 @@ def _describe(name: str, columns: Columns) -> PlyElement:
     layout, properties = [], []
     for key, values in columns.items():
         key = re.sub(r"\s", "_", key)
+        longest: int | None
         if values.dtype.hasobject:
             if not all(isinstance(row, np.ndarray) for row in values):
                 raise FileFormatError(f"PLY holds only numbers, but field {key!r} holds objects")

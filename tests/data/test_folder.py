@@ -164,7 +164,8 @@ def test_clouds_give_distinct_finite_points_in_the_unit_sphere(count, distinct):
 def test_the_command_learns_from_a_folder(root, tmp_path):
     make(root, "{name}", 20, [""])
     options = ["data=folder", f"data.cache_dir={tmp_path / 'cache'}", "data.num_points=32"]
-    result = train(tmp_path / "run", *options, f"data.root={root}", "trainer.max_epochs=8")
+    small = "model.widths=[8]", "trainer.max_epochs=8", "optimizer.lr=0.01"
+    result = train(tmp_path / "run", *options, f"data.root={root}", *small)
     assert result["test"]["samples"] == 8 and result["test"]["accuracy"] == 1
     assert "data.root is not set" in refusal("train", *options, f"output_dir={tmp_path / 'no'}")
 

@@ -216,6 +216,7 @@ def test_nothing_is_unpickled(tmp_path):
         ("a.ply", ply("ascii", 2) + "1 2 3\n4 five 6", "line 9: 'five' is not a number"),
         ("a.ply", ply("ascii", 1, "property uchar c\n") + "1 2 3 300", "c is 300.0"),
         ("a.ply", ply("ascii", more=FACES) + ROWS + "3 0 1", "line 15: 3 values don't make"),
+        ("a.ply", ply("ascii", more=FACES.replace("vertex_", "")) + ROWS + "3 0 1 2", "no vertex_"),
         ("a.ply", ply("ascii", -1), "line 3: expected 'element NAME COUNT'"),
         ("a.ply", ply("ascii", 1).replace(" z", " w") + "1 2 3", "no z, only x, y, w"),
         ("a.ply", ply("binary_little_endian", 1) + "a" * 24, "12 bytes more"),
