@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from support.guide import ROOT, blocks
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.testing import assert_close
@@ -19,13 +20,16 @@ pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("libtorch")
-    (folder / "examples").mkdir()
-    shutil.copytree(ROOT / "examples" / "libtorch", folder / "examples" / "libtorch")
-    (folder / "csrc").symlink_to(ROOT / "csrc")
+    # pytest-xdist's workers share one build, in the folder above their own.
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "libtorch"
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path}
-    subprocess.run(["sh", "-ec", blocks("sh")[-1]], cwd=folder, env=environment, check=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            shutil.copytree(ROOT / "examples" / "libtorch", folder / "examples" / "libtorch")
+            (folder / "csrc").symlink_to(ROOT / "csrc")
+            subprocess.run(["sh", "-ec", blocks("sh")[-1]], cwd=folder, env=environment, check=True)
     return folder / "build"
 
 

@@ -6,7 +6,7 @@ from support.cli import TINY_SHAPES, train
 from support.plain_layers import as_plain
 from support.twins import assert_near, run, unsettle
 
-from layerzoo.models import DGCNN, PointNet2, PointNeXt
+from layerzoo.models import DGCNN, PointNet2, PointNeXt, Stack
 
 SMALL = {
     DGCNN: {"widths": (8, 16), "embedding": 16, "k": 6},
@@ -65,11 +65,14 @@ def test_a_model_matches_its_twin(device, model_class, training):
     assert_near(run(model, inputs, torch.float64), expected, 1e-8)
 
 
-@models
+@pytest.mark.parametrize("model_class", [*SMALL, Stack])
+@pytest.mark.parametrize("task", ["classification", "segmentation", "reconstruction"])
 @pytest.mark.parametrize("points", [1, 32])
-def test_tiny_clouds(device, model_class, points):
-    found = run(model_class(40).to(device), [torch.rand(3, points, 3, device=device)])
-    assert found["result"].shape == (3, 40)
+def test_tiny_clouds(device, model_class, task, points):
+    model = model_class(40, task=task, num_points=7).to(device)
+    found = run(model, [torch.rand(3, points, 3, device=device)])
+    shapes = {"classification": (40,), "segmentation": (points, 40), "reconstruction": (7, 3)}
+    assert found["result"].shape == (3, *shapes[task])
     assert all(value.isfinite().all() for value in found.values())
 
 
