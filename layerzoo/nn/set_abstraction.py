@@ -1,6 +1,7 @@
 """The downsampling stage of PointNet++ and PointNeXt."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,7 +89,8 @@ class SetAbstraction(torch.nn.Module):
         return centers, pooled
 
     def _pool(self, features: Tensor | None, index: Tensor | None, offsets: Tensor) -> Tensor:
-        first, *rest = self.mlp
+        layers: Any = self.mlp  # of LinearNorm, which Sequential's type can't say
+        first, *rest = layers
         # The features' share of the first linear map runs once a point, before they are gathered.
         offset_weight, feature_weight = first.linear.weight.split([3, self.in_channels], dim=1)
         if self.normalize_offsets:

@@ -19,7 +19,7 @@ MAX_SPATIAL_DIMENSIONS = 8
 class Neighbors(NamedTuple):
     """The result of a search. An empty slot has index -1 and distance inf."""
 
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]  # hides tuple.index
     """(B, M, k), int64, local to each cloud."""
 
     squared_distance: Tensor

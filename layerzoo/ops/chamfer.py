@@ -66,7 +66,8 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     # Under create_graph=True the same formula runs as torch ops, which have derivatives.
     gradient = reference.chamfer_distance_backward if torch.is_grad_enabled() else _gradient
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return *gradient(grad, *ctx.saved_tensors, *ctx.options, deterministic), None, None, None, None
+    arguments: tuple[Any, ...] = (*ctx.saved_tensors, *ctx.options, deterministic)
+    return *gradient(grad, *arguments), None, None, None, None
 
 
 _chamfer = define(

@@ -80,8 +80,8 @@ def chamfer_distance(
         both = per_cloud.amax(0) if point_reduction == "max" else per_cloud.sum(0)
         return _over_batch(both, weights, batch_reduction)
 
-    loss = combined([term[0] for term in terms])
-    return loss, combined([term[1] for term in terms]) if has_normals else None
+    distance = combined([term[0] for term in terms])
+    return distance, combined([term[1] for term in terms]) if has_normals else None
 
 
 def _clouds(name: str, value: Any, lengths: Tensor | None, normals: Tensor | None) -> _Clouds:
