@@ -29,6 +29,7 @@ model:
   radius: 0.09 # a crop spans [-1, 1], so this is 0.72 m
   radius_scaling: 2.0
   width: 32
+  dropout: 0.3
 
 loss:
   weight: balanced_sqrt

@@ -7,7 +7,7 @@ Results have as many columns as there are edges, so each function waits for the 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -145,7 +145,7 @@ def fps(
 
 def _sample_counts(sizes: np.ndarray, ratio: float | Tensor, dtype: torch.dtype) -> np.ndarray:
     """Rounded in the points' type, as torch_cluster does."""
-    kind = np.float64 if dtype == torch.float64 else np.float32
+    kind: Any = np.float64 if dtype == torch.float64 else np.float32
     share = np.array(ratio.tolist() if isinstance(ratio, Tensor) else ratio, dtype=kind).ravel()
     if len(share) not in (1, len(sizes)) or not all(0 < part <= 1 for part in share.tolist()):
         raise ValueError(

@@ -48,7 +48,7 @@ class DGCNN(Model):
         widths: of the edge convolutions.
         embedding: the width that their joined outputs are lifted to before pooling, for
             classification and reconstruction.
-        dropout: in the classification head.
+        dropout: before the logits; reconstruction has none.
     """
 
     def __init__(

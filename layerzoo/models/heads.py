@@ -71,7 +71,7 @@ def classifier(
             nn.Linear(before, after, bias=number in biased),
             nn.BatchNorm1d(after),
             nn.LeakyReLU(negative_slope),
-            nn.Dropout(as_number("dropout", dropout, 0, 1)),
+            nn.Dropout(dropout),
         ]
     return nn.Sequential(*layers, nn.Linear(widths[-1], num_classes))
 
@@ -81,22 +81,24 @@ def task_head(
     num_classes: int,
     num_points: int,
     *,
-    per_point: Callable[[int], nn.Module],
+    per_point: Callable[..., nn.Module],
     pool: Callable[[], JoinedPool | CoarsestPool],
     hidden: Sequence[int],
+    dropout: float,
     **options: Any,
 ) -> nn.Module:
-    """Segmentation gets `per_point(num_classes)`; the other tasks start from `pool()`.
+    """Segmentation gets `per_point(num_classes, dropout=)`; other tasks start from `pool()`.
 
     `hidden` and `options` describe the `classifier`.
     """
     check_choice("task", task, TASKS)
+    dropout = as_number("dropout", dropout, 0, 1)
     if task == "segmentation":
-        return per_point(as_count("num_classes", num_classes, 1))
+        return per_point(as_count("num_classes", num_classes, 1), dropout=dropout)
     pooling = pool()
     if task == "reconstruction":
         decoder = PointDecoder(pooling.out_channels, num_points)
         return nn.Sequential(OrderedDict(pool=pooling, output=decoder))
     widths = [pooling.out_channels, *hidden]
-    output = classifier(widths, as_count("num_classes", num_classes, 1), **options)
+    output = classifier(widths, as_count("num_classes", num_classes, 1), dropout=dropout, **options)
     return nn.Sequential(OrderedDict(pool=pooling, output=output))

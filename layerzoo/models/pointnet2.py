@@ -59,7 +59,7 @@ class PointNet2(Model):
         global_widths: of the MLP over the last stage's points, for classification and
             reconstruction.
         xyz_features: give the first stage absolute coordinates as well as relative ones.
-        dropout: in the classification head.
+        dropout: before the logits; reconstruction has none.
     """
 
     def __init__(

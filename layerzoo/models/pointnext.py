@@ -60,7 +60,7 @@ class PointNeXt(Model):
         radius: of the first stage's balls.
         radius_scaling: the radius grows by this factor after each stage that drops points.
         k: points in a ball.
-        dropout: in the classification head.
+        dropout: before the logits; reconstruction has none.
     """
 
     def __init__(

@@ -54,7 +54,7 @@ class Stack(Model):
         layer: called as `layer(in_channels, out_channels, k)` for each of `widths`.
         embedding: the width that the joined outputs are lifted to before pooling, for
             classification and reconstruction.
-        dropout: in the classification head.
+        dropout: before the logits; reconstruction has none.
     """
 
     def __init__(

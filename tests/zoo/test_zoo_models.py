@@ -135,3 +135,10 @@ def test_each_config_trains(tmp_path, choice):
     result = train(tmp_path / "run", *TINY_SHAPES, choice)
     assert result["backend"] == "cpu"
     assert result["test"]["loss"] > 0
+
+
+@pytest.mark.parametrize("task", ["classification", "segmentation"])
+@pytest.mark.parametrize("model", [Stack, DGCNN, PointNet2, PointNeXt])
+def test_dropout_reaches_the_head(model, task):
+    modules = model(3, task=task, dropout=0.125).modules()
+    assert {module.p for module in modules if isinstance(module, torch.nn.Dropout)} == {0.125}
