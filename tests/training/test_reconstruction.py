@@ -13,7 +13,7 @@ TINY = ("experiment=autoencoder", *TINY_SHAPES, "model.widths=[8]", "model.embed
 
 @pytest.mark.parametrize("loss", ["chamfer", "sinkhorn"])
 def test_an_autoencoder_learns(tmp_path, loss):
-    options = (*TINY, f"loss={loss}", "model.num_points=48", "trainer.max_epochs=6")
+    options = (*TINY, f"loss={loss}", "model.num_points=48", "trainer.max_epochs=16")
     untrained = train(tmp_path / "untrained", *options, "optimizer.lr=0", "trainer.max_epochs=1")
     scores = train(tmp_path / "run", *options)["test"]
     assert scores["samples"] == 11
