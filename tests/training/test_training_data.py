@@ -150,5 +150,28 @@ def test_missing_or_damaged_modelnet40_is_explained(modelnet, tmp_path):
     assert "ply_data_test0.h5 is not an HDF5 file" in message(*here)
     (modelnet / "ply_data_train1.h5").unlink()
     assert "ply_data_train1.h5" in message(*here)
+    (modelnet / "train_files.txt").unlink()
     (modelnet / "shape_names.txt").write_text("airplane\n")
     assert "ply_data_train0.h5 has the label 1" in message(*here)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "named"),
+    [
+        ("shape_names.txt", "".join(f"{n}\n" for n in ["Classes", *range(40)]), "41 names"),
+        ("shape_names.txt", "", "shape_names.txt is empty"),
+        ("test_files.txt", "ply_data_test0.h5\nother/ply_data_test0.h5\n", "twice"),
+        ("test_files.txt", "ply_data_train0.h5\n", "train_files.txt and test_files.txt"),
+    ],
+)
+def test_modelnet40_lists_that_would_falsify_the_scores(modelnet, name, text, named):
+    (modelnet / name).write_text(text)
+    with pytest.raises(UserError, match=named):
+        load_modelnet40(str(modelnet), num_points=8)
+
+
+def test_evaluation_needs_only_the_test_files_of_modelnet40(modelnet):
+    for path in modelnet.glob("*train*"):
+        path.unlink()
+    (modelnet / "test_files.txt").write_text('"C:\\my data\\ply_data_test0.h5"\r\n')
+    assert len(load_modelnet40(str(modelnet), num_points=8, test_only=True).test) == 6
