@@ -24,6 +24,8 @@ def main(argv: list[str]) -> int:
     options = parser.parse_intermixed_args(argv)
 
     runs = list(dict.fromkeys(run for folder in options.folders for run in _runs_in(folder)))
+    if not runs:
+        raise UserError("compare takes run folders, and these are files. Name their folders.")
     finished = [run for run in runs if run.result.is_file()]
     if not finished:
         raise UserError("None of these runs has finished: none has a result.json.")

@@ -23,6 +23,8 @@ SECTIONS = ("data", "model", "layer", "loss", "optimizer", "scheduler", "trainer
 GROUPS = ("experiment", *SECTIONS)
 _SETTINGS = ("seed", "output_dir", "resume", "init_from", "task")
 
+_NAMES_A_LAYER = re.compile(r"^(layer|[^#\n]*/layer) *:", re.MULTILINE)
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUILT_IN = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
@@ -55,6 +57,8 @@ class Catalog:
     def compose(self, overrides: Sequence[Override]) -> Config:
         config = self._compose_groups([o for o in overrides if o.key in GROUPS])
         chose_layer = any(o.key.partition(".")[0] == "layer" for o in overrides)
+        texts = [self._chosen_text(g, name) for g, name in config["choices"].items() if name]
+        chose_layer |= any(map(_NAMES_A_LAYER.search, texts))
         is_stack = (config.get("model") or {}).get("_target_") == "layerzoo.models.Stack"
         if config["choices"].get("layer") == "neighbor_conv" and not (chose_layer or is_stack):
             config["layer"] = config["choices"]["layer"] = None  # the default is the stack's
@@ -82,6 +86,13 @@ class Catalog:
                 config["choices"][group] = override.value
         _set_values(config, overrides)
         return _finish(config)
+
+    def _chosen_text(self, group: str, option: str) -> str:
+        path = self._files[f"{group}/{str(option).removesuffix('.yaml')}"]
+        text = read_text(path)
+        if not text.strip():
+            raise UserError(f"{path} is empty. Put the {group}'s settings in it.")
+        return text
 
     def _compose_groups(self, choices: Sequence[Override]) -> Config:
         for choice in choices:
@@ -124,6 +135,8 @@ def _set_values(config: Config, overrides: Sequence[Override]) -> None:
         if override.key in GROUPS:
             continue
         *parents, last = override.key.split(".")
+        if override.key.partition(".")[0] == "choices":
+            raise UserError("choices only records the groups' options. Set one as GROUP=NAME.")
         section = config
         for depth, name in enumerate(parents, start=1):
             if section.get(name) is None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from layerzoo.errors import UserError
 from layerzoo.training.stopping import Stopped
+from layerzoo.training.storage import DISK_FULL
 
 _LOST_PEER = ("by peer", "Broken pipe", "remote process exited")
 
@@ -35,6 +36,9 @@ def explain(error: BaseException) -> Failure:
         return Failure(128 + error.number, message.strip())
     if isinstance(error, UserError):
         return Failure(2, f"error: {error}")
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        where = error.filename or "a log or a temporary file"
+        return Failure(2, f"error: Can't write {where}: {error.strerror}. Free some space.")
     # Looked up, not imported: an error can't be of a class that was never loaded.
     native = sys.modules.get("layerzoo.native")
     if native and isinstance(error, native.BuildError):

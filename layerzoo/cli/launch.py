@@ -61,7 +61,8 @@ def _rank(entry: str, job: Any, world: World, env: dict[str, str], parent: Conne
     failure = _run(entry, job, world)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    sys.stdout.flush()
+    with contextlib.suppress(OSError):  # a full disk must not hide its own report
+        sys.stdout.flush()
     parent.send(failure)
     for worker in multiprocessing.active_children():
         worker.kill()

@@ -37,7 +37,9 @@ def _alternatives(argument: str, sweep: bool) -> list[Override]:
     if key in PATH_KEYS and not text.startswith(("'", '"')):
         several = sweep and key not in ("output_dir", "resume") and not Path(text).exists()
         paths = text.split(",") if several else [text]
-        return [Override(key, None if path in ("null", "") else path) for path in paths]
+        if "" in paths:  # usually a shell variable that is not set
+            raise UserError(f"{argument} has an empty path. Name one, or write {key}=null.")
+        return [Override(key, None if path == "null" else path) for path in paths]
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
         if not parsed.is_sweep_override():
@@ -50,6 +52,8 @@ def _alternatives(argument: str, sweep: bool) -> list[Override]:
                 "{a:1,b:2}, and put text with other signs in quotes."
             ) from error
         values = list(text.split(","))  # plain text with a letter or sign that Hydra reserves
+    if not values:
+        raise UserError(f"{argument} has no values. Write range(FIRST,END), with FIRST below END.")
     if len(values) > 1 and not sweep:
         raise UserError(
             f"{argument} has several values. Add --multirun to `train` to try each, or write a "

@@ -6,17 +6,16 @@ import re
 import textwrap
 from pathlib import Path
 
-import yaml
-
 from layerzoo.cli import compare
 from layerzoo.cli.config import GROUPS, Catalog
 from layerzoo.cli.failure import Failure, explain
 from layerzoo.cli.launch import launch
 from layerzoo.cli.overrides import Override, parse
 from layerzoo.errors import UserError
-from layerzoo.training.run_folder import Config, RunFolder, flatten
+from layerzoo.training.run_folder import Config, RunFolder
 from layerzoo.training.stopping import Stopped
 from layerzoo.training.world import local_ranks
+from layerzoo.training.yaml_files import to_yaml
 
 _EXAMPLES = """\
 examples:
@@ -31,12 +30,6 @@ common keys: seed, output_dir, resume, init_from, data.root, data.batch_size, da
   data.val_fraction, optimizer.lr, trainer.max_epochs, trainer.devices, trainer.precision
 """
 
-# A checkpoint's weights and optimizer state belong to these, so a resumed run can't change them.
-_FIXED_ON_RESUME = re.compile(
-    r"(seed|task|model|layer|loss|optimizer|scheduler\._target_"
-    r"|data\.(_target_|val_fraction|split_seed))(\.|$)"
-)
-
 
 def main(argv: list[str]) -> int:
     parser = _parser()
@@ -47,7 +40,7 @@ def main(argv: list[str]) -> int:
         return 0
     jobs = parse(options.overrides, sweep=options.multirun)
     if options.cfg:
-        print(yaml.safe_dump_all([_configure(catalog, job) for job in jobs], sort_keys=False))
+        print(*(to_yaml(_configure(catalog, job)) for job in jobs), sep="---\n", end="")
         return 0
     if options.multirun:
         return _sweep(catalog, jobs)
@@ -82,44 +75,34 @@ def _configure(catalog: Catalog, overrides: list[Override]) -> Config:
     """The config to run. Its `resume` is "auto" if it goes on in `output_dir`, else None."""
     given = {override.key: override.value for override in overrides}
     config = catalog.compose(overrides) if given.get("resume") in (None, "auto") else given
-    if config["resume"] not in (None, "auto"):
-        path = Path(config["resume"]).expanduser().absolute()
-        folder = RunFolder(path.parents[1] if path.match("checkpoints/last.ckpt") else path)
-        if folder.path.is_file():
-            raise UserError(
-                f"resume takes a run folder. To start a new run from this file: init_from={path}"
-            )
-        if given.get("output_dir") and Path(given["output_dir"]).resolve() != folder.path.resolve():
-            raise UserError(
-                "A resumed run stays in its folder, so leave output_dir out. To start a new run "
-                "from its weights, use init_from=CHECKPOINT."
-            )
-        config = catalog.amend(folder.read_config(), overrides)
-        config.update(output_dir=str(folder.path), resume="auto")
-    if config["output_dir"] is None:
-        if config["resume"]:
+    if config["resume"] in (None, "auto"):
+        if config["resume"] and config["output_dir"] is None:
             raise UserError("resume=auto looks for a run in output_dir. Add output_dir=DIR.")
         return config
-    folder = RunFolder(Path(config["output_dir"]))
-    if config["resume"] and folder.config.exists():
-        _check_same_run(folder, config)
-    return config
+    folder = _run_to_resume(Path(config["resume"]).expanduser().absolute())
+    output_dir = Path(given.get("output_dir") or folder.path).expanduser()
+    if output_dir.resolve() != folder.path.resolve():
+        raise UserError(
+            "A resumed run stays in its folder, so leave output_dir out. To start a new run "
+            "from its weights, use init_from=CHECKPOINT."
+        )
+    config = catalog.amend(folder.read_config(), overrides)
+    return {**config, "output_dir": str(folder.path), "resume": "auto"}
 
 
-def _check_same_run(folder: RunFolder, config: Config) -> None:
-    before, now = flatten(folder.read_config()), flatten(config)
-    for key in {**before, **now} if folder.last.exists() else ():
-        if _FIXED_ON_RESUME.match(key) and before.get(key) != now.get(key):
-            raise UserError(
-                f"The run in {folder.path} has {key}={before.get(key)}, and can't go on with "
-                f"{now.get(key)}. To change it, start a new run with init_from={folder.last}."
-            )
+def _run_to_resume(path: Path) -> RunFolder:
+    if path.match("checkpoints/last.ckpt"):
+        return RunFolder(path.parents[1])
+    if path.is_file():
+        advice = f" To start a new run from this file: init_from={path}"
+        raise UserError(f"resume takes a run folder.{advice if path.suffix == '.ckpt' else ''}")
+    return RunFolder(path)
 
 
 def _train(config: Config, *, isolate: bool = False) -> Failure | None:
     ranks = local_ranks(config["trainer"])
-    if config["output_dir"] and not config["resume"] and ranks[0].rank == 0:
-        RunFolder(Path(config["output_dir"])).refuse_if_used()
+    if config["output_dir"] and ranks[0].rank == 0:
+        RunFolder(Path(config["output_dir"])).refuse_if_used(resuming=bool(config["resume"]))
     dated = config["output_dir"] is None and ranks[0].rank == 0
     if dated:
         config = {**config, "output_dir": str(RunFolder.create_dated().path)}
@@ -130,7 +113,7 @@ def _train(config: Config, *, isolate: bool = False) -> Failure | None:
     if failure is None or ranks[0].rank > 0:
         return failure
     folder = RunFolder(Path(config["output_dir"]))
-    if dated and not folder.holds_run():
+    if dated:
         folder.remove_if_empty()
     if failure.stopped or (failure.status != 2 and folder.last.exists()):
         message = f"{failure.message}\n{folder.resume_advice()}"
@@ -140,7 +123,7 @@ def _train(config: Config, *, isolate: bool = False) -> Failure | None:
 
 def _sweep(catalog: Catalog, jobs: list[list[Override]]) -> int:
     configs = [catalog.compose(job) for job in jobs]
-    first = configs[0]
+    first = dict(configs[0])
     if first["resume"] and (first["resume"] != "auto" or first["output_dir"] is None):
         raise UserError("To go on with a sweep, repeat it with resume=auto output_dir=SWEEP_DIR.")
     for config in configs:
@@ -155,12 +138,9 @@ def _sweep(catalog: Catalog, jobs: list[list[Override]]) -> int:
     folders = [RunFolder(parent / name) for name in _job_names(jobs)]
     for folder, config in zip(folders, configs, strict=True):
         config["output_dir"] = str(folder.path)
-        if not config["resume"]:
-            folder.refuse_if_used()
-        elif folder.config.exists():
-            _check_same_run(folder, config)
+        folder.refuse_if_used(resuming=bool(config["resume"]))
 
-    failures = {}
+    failures: dict[str, Failure] = {}
     for number, (folder, config) in enumerate(zip(folders, configs, strict=True), start=1):
         print(f"Job {number} of {len(jobs)}: {folder.path.name}", flush=True)
         failure = _train(config, isolate=True)
@@ -168,12 +148,17 @@ def _sweep(catalog: Catalog, jobs: list[list[Override]]) -> int:
             advice = f"To go on, repeat the command with resume=auto output_dir={parent}"
             raise Stopped(failure.status - 128, advice)
         if failure:
-            failures[folder.path.name] = failure.report()
+            if failure not in failures.values():  # a mistake that all jobs share is told once
+                failure.report()
+            failures[folder.path.name] = failure
     if len(failures) < len(jobs):
         compare.save_and_print([f for f in folders if f.path.name not in failures], parent)
+    elif first["output_dir"] is None:
+        for folder in (*folders, RunFolder(parent)):
+            folder.remove_if_empty()
     if failures:
         message = f"{len(failures)} of {len(jobs)} jobs failed: {', '.join(failures)}"
-        return Failure(max(failures.values()), message).report()
+        return Failure(max(failure.status for failure in failures.values()), message).report()
     return 0
 
 

@@ -32,6 +32,9 @@ class Augmentation:
             raise UserError(
                 f"data.augment.scale must be [low, high] with 0 < low <= high, got {self.scale}."
             )
+        for key in ("tilt", "shift", "jitter"):
+            if getattr(self, key) < 0:
+                raise UserError(f"data.augment.{key} must be 0 or more, got {getattr(self, key)}.")
 
     def __call__(self, batch: Batch, generator: torch.Generator) -> Batch:
         points, labels, features = batch

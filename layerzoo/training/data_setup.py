@@ -1,6 +1,7 @@
 """From the `data` section of a config to checked splits."""
 
 import dataclasses
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +66,8 @@ def load_splits(
             f"{spec['_target_']} must return a layerzoo.data.Splits, got {type(splits).__name__}."
         )
     names = [str(name) for name in splits.class_names]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UserError(f"The data has two classes named {repeated[0]}. Rename or merge them.")
     if not test_only and not isinstance(splits.train, Samples):
         raise UserError(
             "The training set must be a layerzoo.data.CloudSet or StreamedSet, got "

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau, StepLR
 
 from layerzoo.errors import UserError
 from layerzoo.training.components import Spec, factory, is_switched_off, locate
@@ -69,6 +69,8 @@ def make_optimizers(
     if takes_epochs and scheduler_spec.get("epochs") is None:
         scheduler_spec = {**scheduler_spec, "epochs": epochs}
     scheduler = factory("scheduler", scheduler_spec, positional=1)(optimizer)
+    if isinstance(scheduler, StepLR) and min(scheduler.step_size, scheduler.gamma) <= 0:
+        raise UserError("scheduler.step_size and scheduler.gamma must be above 0.")
     if isinstance(scheduler, ReduceLROnPlateau):
         raise UserError("Schedulers that watch a metric are not supported. Use scheduler=cosine.")
     return {"optimizer": optimizer, "lr_scheduler": scheduler}

@@ -2,6 +2,7 @@
 
 import collections.abc
 import inspect
+import math
 import os
 import sys
 import types
@@ -87,7 +88,7 @@ def _fits(value: Any, hint: Any) -> bool:
     if hint in (bool, int, str):
         return type(value) is hint
     if hint is float:
-        return type(value) in (int, float)
+        return type(value) in (int, float) and not math.isnan(value)
     if origin in _SEQUENCES:
         if not isinstance(value, list | tuple):
             return False

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from layerzoo.errors import UserError
 from layerzoo.training import report
+from layerzoo.training.checkpoint import read_checkpoint
 from layerzoo.training.run_folder import RunFolder
 from layerzoo.training.task import Task
 
@@ -42,7 +43,13 @@ class Recorder(Callback):
         return {"rows": self.rows, "best": self.best}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.rows, self.best = state_dict["rows"], state_dict["best"]
+        self.rows = state_dict["rows"]
+        # From best.ckpt itself: after a kill between the two saves, it is ahead of last.ckpt.
+        if self._folder.best.exists():
+            best = read_checkpoint(self._folder.best)
+            self.best = best.contents["callbacks"][self.state_key]["best"]
+        elif state_dict["best"]:
+            self._display.say("best.ckpt is gone, so only the epochs to come can be the best.")
 
     def costs(self) -> dict[str, float | None]:
         """Medians over the epochs, without the first, which builds and warms up."""

@@ -103,7 +103,7 @@ def write_metrics(folder: RunFolder, rows: list[dict[str, float]]) -> None:
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
-    write_atomically(folder.path / "metrics.csv", text.getvalue())
+    write_atomically(folder.metrics, text.getvalue())
 
 
 def plot_curves(folder: RunFolder, rows: list[dict[str, float]], monitor: str) -> None:

@@ -10,8 +10,8 @@ from lightning.pytorch import seed_everything
 
 from layerzoo.data.sets import Samples
 from layerzoo.errors import UserError
-from layerzoo.training import report
-from layerzoo.training.checkpoint import Checkpoint, read_checkpoint
+from layerzoo.training import report, resuming
+from layerzoo.training.checkpoint import read_checkpoint
 from layerzoo.training.data_setup import first_cloud, load_splits, with_classes
 from layerzoo.training.recorder import Recorder
 from layerzoo.training.run_folder import Config, RunFolder, to_json
@@ -37,13 +37,15 @@ def train(config: Config, world: World, signals: StopSignals) -> None:
         folder = RunFolder(Path(session.rank.from_first(config["output_dir"])))
         goes_on = session.rank.from_first(bool(config["resume"]) and folder.last.exists())
         resumed = read_checkpoint(folder.last) if goes_on else None
+        if resumed:
+            resuming.check_same_settings(resumed, config)
         seed_everything(config["seed"] % 2**32, verbose=False)
         stored = resumed.description.preprocessing if resumed else None
         splits = load_splits(config["data"], preprocessing=stored)
         assert splits.train is not None
         task = build_task(describe(config, splits, first_cloud(splits.train)))
         if resumed:
-            _check_resumable(resumed, task)
+            resuming.check_same_model(resumed, task)
         elif config["init_from"]:
             session.display.say(start_from(read_checkpoint(config["init_from"]), task))
 
@@ -93,16 +95,6 @@ def evaluate(job: Evaluation, world: World, signals: StopSignals) -> None:
         if folder and world.rank == 0:
             _save_results(task, folder, result)
         session.display.say(to_json(result).rstrip() if job.as_json else report.summary(result))
-
-
-def _check_resumable(checkpoint: Checkpoint, task: Task) -> None:
-    before, now = checkpoint.description, task.description
-    if (before.class_names, before.in_features) != (now.class_names, now.in_features):
-        raise UserError(
-            f"The data's classes or features have changed since {checkpoint.path} was saved. "
-            f"Start a new run with init_from={checkpoint.path}."
-        )
-    checkpoint.restore(task.model)
 
 
 def _check_features(samples: Samples, expected: int) -> None:

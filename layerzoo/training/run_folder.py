@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import yaml
 
 from layerzoo.errors import UserError
 from layerzoo.text import read_text
 from layerzoo.training.storage import unwritable, write_atomically
+from layerzoo.training.yaml_files import read_yaml, to_yaml
 
 Config = dict[str, Any]
 """A run's settings, resolved to plain values."""
@@ -48,6 +48,10 @@ class RunFolder:
         return self.path / "result.json"
 
     @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
     def last(self) -> Path:
         return self.path / "checkpoints" / "last.ckpt"
 
@@ -61,17 +65,28 @@ class RunFolder:
         except OSError as error:
             raise unwritable(self.path, error) from error
 
-    def refuse_if_used(self) -> None:
-        if self.holds_run():
+    def refuse_if_used(self, *, resuming: bool = False) -> None:
+        """Refuse a folder in which training would overwrite anything but its own earlier state."""
+        if not self.holds_run():
+            return
+        if not resuming:
             raise UserError(
                 f"{self.path} already holds a run. Choose another output_dir, or add resume=auto "
                 "to go on with it."
             )
+        if self.config.exists():
+            self.read_config()
+        if not self.last.exists() and (self.result.exists() or self.metrics.exists()):
+            raise UserError(
+                f"{self.path} holds results, but no checkpoints/last.ckpt to go on from. Put it "
+                "back, or start a new run in another output_dir, with init_from= for old weights."
+            )
 
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
-            (self.path / ".lock").unlink(missing_ok=True)
-            self.path.rmdir()
+            if all(path.name == ".lock" for path in self.path.iterdir()):
+                (self.path / ".lock").unlink(missing_ok=True)
+                self.path.rmdir()
 
     def resume_advice(self) -> str:
         if not self.last.exists():
@@ -82,10 +97,7 @@ class RunFolder:
     def read_config(self) -> Config:
         if not self.config.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
-        try:
-            config = yaml.safe_load(read_text(self.config))
-        except yaml.YAMLError as error:
-            raise UserError(f"{self.config} is not valid YAML: {error}") from error
+        config = read_yaml(self.config)
         if not isinstance(config, dict) or not isinstance(config.get("choices"), dict):
             raise UserError(f"{self.config} is not the config of a layerzoo run.")
         return config
@@ -117,11 +129,10 @@ class RunFolder:
         except OSError as error:
             raise unwritable(self.path, error) from error
         try:
-            if config["resume"] is None:
-                self.refuse_if_used()
+            self.refuse_if_used(resuming=bool(config["resume"]))
             was_used = self.holds_run()
             stored = {**config, "output_dir": str(self.path), "resume": None}
-            write_atomically(self.config, yaml.safe_dump(stored, sort_keys=False))
+            write_atomically(self.config, to_yaml(stored))
             try:
                 yield
             except BaseException:

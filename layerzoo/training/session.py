@@ -28,6 +28,8 @@ from layerzoo.training.components import Spec, factory, is_switched_off
 from layerzoo.training.data_setup import DataSettings
 from layerzoo.training.optimization import make_optimizers
 from layerzoo.training.recorder import Recorder
+from layerzoo.training.remedies import remedy_for
+from layerzoo.training.resuming import resume_note
 from layerzoo.training.run_folder import Config, RunFolder
 from layerzoo.training.stopping import StopSignals
 from layerzoo.training.task import Task
@@ -51,23 +53,10 @@ class Session:
         try:
             with self.rank.running(), self._on_exit:
                 yield self
-        except (RuntimeError, MemoryError) as error:
-            signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
-            if not isinstance(error, MemoryError) and not any(s in str(error) for s in signs):
-                raise
-            on_gpu = isinstance(error, torch.OutOfMemoryError) or "CU" in str(error)
-            raise UserError(
-                f"The {'GPU' if on_gpu else 'machine'} ran out of memory. Lower data.batch_size "
-                f"(now {self._data.batch_size}; trainer.accumulate_grad_batches makes up for it) "
-                f"or data.num_points (now {self._data.num_points}), or set "
-                "trainer.precision=bf16-mixed."
-            ) from error
-        except ValueError as error:
-            if "more than 1 value per channel" not in str(error):
-                raise
-            raise UserError(
-                "BatchNorm can't train on one value a channel. Set data.batch_size to 2 or more."
-            ) from error
+        except Exception as error:
+            if remedy := remedy_for(error, self._config):
+                raise UserError(remedy) from error
+            raise
         finally:
             self.display.close()
 
@@ -108,9 +97,10 @@ class Session:
         optimizers(fused=False)  # a mistake shows before the run folder is touched
         task.make_optimizers = functools.partial(optimizers, fused=fused)
         if resumed:
-            self.display.say(_resume_note(resumed, config))
+            self.display.say(resume_note(resumed, config))
 
         def fit() -> None:
+            _open(trainer.logger)
             self.display.say(_opening(config, task, splits, rank, folder))
             if rank.device.type == "cuda":
                 torch.cuda.reset_peak_memory_stats(rank.device)
@@ -156,6 +146,14 @@ def _logger(spec: Spec, folder: RunFolder) -> Logger | None:
         ) from error
 
 
+def _open(logger: Logger | None) -> None:
+    """Loggers take any key, and hand the unknown ones to a writer that they make on first use."""
+    try:
+        getattr(logger, "experiment", None)
+    except TypeError as error:
+        raise UserError(f"logger: {error}.") from error
+
+
 def _planned_epochs(trainer: Trainer, batches: int, max_steps: int) -> int:
     """Where the schedule ends."""
     limit = trainer.limit_train_batches
@@ -168,17 +166,6 @@ def _planned_epochs(trainer: Trainer, batches: int, max_steps: int) -> int:
     steps = math.ceil(batches / trainer.accumulate_grad_batches)
     limits = trainer.max_epochs or -1, math.ceil(max_steps / steps)
     return min((limit for limit in limits if limit > 0), default=1000)
-
-
-def _resume_note(checkpoint: Checkpoint, config: Config) -> str:
-    done, planned = checkpoint.contents["epoch"] + 1, config["trainer"].get("max_epochs")
-    if planned is not None and 0 <= planned < done:
-        raise UserError(f"trainer.max_epochs={planned}, but the run has done {done}. Raise it.")
-    note = f"Resuming after epoch {done}."
-    changed = planned != checkpoint.description.config["trainer"].get("max_epochs")
-    if changed and config["scheduler"].get("epochs", 0) is None:
-        note += f" From here the learning rate follows the schedule for {planned} epochs."
-    return note
 
 
 def _opening(config: Config, task: Task, splits: Splits, rank: Rank, folder: RunFolder) -> str:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from layerzoo.errors import UserError
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
     # A sibling, because a rename is atomic only within one file system.
@@ -26,7 +28,7 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
 
 
 def unwritable(path: Path, error: OSError) -> UserError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if error.errno in DISK_FULL:
         fix = "Free some space, or move the run folder to another disk."
     else:
         fix = "Check the folder's permissions, or choose another output_dir."

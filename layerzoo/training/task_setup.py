@@ -21,6 +21,10 @@ def describe(config: Config, splits: Splits, example: Batch) -> Description:
     if per_point is not None and per_point != (example.labels.ndim == 2):
         needed = "point" if per_point else "cloud"
         raise UserError(f"task={task} needs a label for each {needed}, which this data lacks.")
+    if per_point is not None and len(splits.class_names) < 2:
+        raise UserError(
+            f"task={task} needs two classes or more, and the data has {splits.class_names}."
+        )
     _check_loss_fits(config, task)
 
     in_features = 0 if example.features is None else example.features.shape[2]
@@ -47,6 +51,8 @@ def describe(config: Config, splits: Splits, example: Batch) -> Description:
 
 def build_task(description: Description, trust: Trust = None) -> Task:
     model = build_model(description.model, description.layer, trust)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"{description.model['_target_']} must build a torch.nn.Module.")
     offered = {"num_classes": len(description.class_names)}
     offered = {key: value for key, value in offered.items() if key not in description.loss}
     loss = factory(
@@ -116,6 +122,8 @@ def _with_class_weights(loss: Spec, splits: Splits) -> Spec:
     weight, classes = loss.get("weight"), len(splits.class_names)
     if isinstance(weight, list) and len(weight) != classes:
         raise UserError(f"loss.weight has {len(weight)} numbers, for {classes} classes.")
+    if isinstance(weight, list) and not all(type(w) in (int, float) and w >= 0 for w in weight):
+        raise UserError(f"loss.weight must hold numbers, each 0 or more, got {weight}.")
     if not isinstance(weight, str):
         return loss
     if weight not in _BALANCING_POWERS:

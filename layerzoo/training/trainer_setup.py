@@ -61,14 +61,7 @@ class Rank:
         supplied = [*_FIXED, "callbacks", "logger", "plugins", "default_root_dir"]
         check_options("trainer", Trainer, self._arguments, supplied=supplied, also=own)
         self.settings, self.world = TrainerSettings(**settings), world
-        for key in ("log_every_n_steps", "accumulate_grad_batches", "check_val_every_n_epoch"):
-            if (section.get(key, 1) or 0) < 1:
-                raise UserError(f"trainer.{key} must be 1 or more, got {section[key]}.")
-        if (section.get("gradient_clip_val") or 0) < 0:
-            raise UserError("trainer.gradient_clip_val must not be negative.")
-        backend = self.settings.compile
-        if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
-            raise UserError(f"trainer.compile must be true, false or a backend, got {backend!r}.")
+        _check_limits(section)
 
         self._devices = _local_devices(self.settings, world)
         self.device = self._devices[world.local_rank]
@@ -151,19 +144,45 @@ class Rank:
         if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and world.rank == 0:
             print(f"Waiting for {world.size} ranks. Several SLURM tasks need srun.", flush=True)
         device = self.device if backend == "nccl" else None
-        dist.init_process_group(backend, rank=world.rank, world_size=world.size, device_id=device)
+        try:
+            dist.init_process_group(
+                backend, rank=world.rank, world_size=world.size, device_id=device
+            )
+        except (dist.DistNetworkError, dist.DistStoreError) as error:
+            raise UserError(
+                f"The ranks can't meet at {world.address}:{world.port}. Set MASTER_ADDR and "
+                "MASTER_PORT to the first node's name and a free port, and start every rank. "
+                f"{str(error).splitlines()[0]}"
+            ) from error
 
     def _precision(self) -> Any:
         precision: Any = self.settings.precision
         if precision == "auto":
-            fast = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (
-                8,
-            )
-            return "bf16-mixed" if fast else "32-true"
+            on_gpu = self.device.type == "cuda"
+            has_bf16 = on_gpu and torch.cuda.get_device_capability(self.device)[0] >= 8
+            return "bf16-mixed" if has_bf16 else "32-true"
         precision = {32: "32-true", "bf16": "bf16-mixed", 16: "16-mixed"}.get(precision, precision)
         if precision == "16-mixed" and self.device.type == "cpu":
             raise UserError("trainer.precision=16-mixed needs a GPU. Use bf16-mixed on a CPU.")
         return precision
+
+
+def _check_limits(section: dict[str, Any]) -> None:
+    for key in ("log_every_n_steps", "accumulate_grad_batches", "check_val_every_n_epoch"):
+        if (section.get(key, 1) or 0) < 1:
+            raise UserError(f"trainer.{key} must be 1 or more, got {section[key]}.")
+    if (section.get("gradient_clip_val") or 0) < 0:
+        raise UserError("trainer.gradient_clip_val must not be negative.")
+    max_steps = section.get("max_steps", -1)
+    if max_steps < -1:
+        raise UserError(f"trainer.max_steps must be positive, or -1 for no limit, got {max_steps}.")
+    if max_steps > 0 and (section.get("min_epochs") or (section.get("min_steps") or 0) > max_steps):
+        raise UserError(
+            "trainer.min_epochs or trainer.min_steps would override trainer.max_steps. Set one."
+        )
+    backend = section.get("compile")
+    if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
+        raise UserError(f"trainer.compile must be true, false or a backend, got {backend!r}.")
 
 
 @contextlib.contextmanager

@@ -23,6 +23,8 @@ class PointMlp(nn.Module):
         self.steps = 0
         self.fault, _, step = os.environ.get("FAULT", "").partition("@")
         self.fault_step = int(step or 0)
+        if self.fault == "unused_parameter":
+            self.unused = nn.Parameter(torch.zeros(1))
 
     def forward(self, points, features=None):
         if self.training and not torch.compiler.is_compiling():

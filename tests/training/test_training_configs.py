@@ -10,6 +10,7 @@ from support.runs import TRAIN_PY, finish, start
 from layerzoo.cli.config import GROUPS, Catalog
 from layerzoo.cli.overrides import parse
 from layerzoo.training.components import locate
+from layerzoo.training.yaml_files import read_yaml, to_yaml
 
 EVERY_OPTION = [(group, name) for group in GROUPS for name in Catalog().options(group)]
 
@@ -92,6 +93,8 @@ def test_a_users_files_come_first_however_they_were_saved(tmp_path, encoding):
         ("trainer:\n  max_epoch: 3\n", "Did you mean trainer.max_epochs?"),
         ("optimizer: sgd\n", "override /optimizer"),
         ("trainer:\n\tmax_epochs: 3\n", "mine.yaml"),
+        ("", "mine.yaml is empty"),
+        ("defaults:\n  - override /model: dgcnn\nlayer:\n  k: 3\n", "takes no layer"),
         ("defaults:\n  - override /model: nothing\n", "model/nothing"),
     ],
 )
@@ -99,6 +102,21 @@ def test_a_mistake_in_an_experiment_file_is_named(tmp_path, text, named):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text(text)
     assert named in refusal("train", "-cd", tmp_path, "experiment=mine", f"output_dir={tmp_path}")
+
+
+def test_an_experiment_can_give_the_default_layer_to_another_model(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        "defaults:\n  - override /layer: neighbor_conv\nmodel:\n  _target_: my.Net\n"
+    )
+    assert config_of("-cd", tmp_path, "experiment=mine")["layer"] == config_of()["layer"]
+    assert config_of("model=dgcnn")["layer"] is None
+
+
+def test_a_stored_config_reads_back_as_written(tmp_path):
+    config = {"name": "1e3", "lr": 1e-5, "root": "/a/${b}", "flag": "no"}
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert read_yaml(tmp_path / "config.yaml") == config
 
 
 @pytest.fixture
@@ -138,5 +156,6 @@ def test_compare_averages_over_seeds_and_names_what_differs(runs):
 def test_compare_names_what_it_cannot_read(runs):
     assert "holds no run" in refusal("compare", runs / "absent")
     assert "has finished" in refusal("compare", runs / "unfinished")
+    assert "takes run folders" in refusal("compare", runs / "b/result.json")
     (runs / "b/result.json").write_text("{")
     assert "result.json is not valid JSON" in refusal("compare", runs)

@@ -8,6 +8,8 @@ import torch
 from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import TINY, history, weights
 
+from layerzoo.training.report import Display
+
 
 @pytest.mark.parametrize(
     ("mistake", "named"),
@@ -42,6 +44,22 @@ from support.runs import TINY, history, weights
         ("data.val_fraction=1", "data.val_fraction must be"),
         ("data.up_axis=up", "x or y or z"),
         ("data.augment.scale=2", "a list of 2"),
+        ("data.augment.jitter=-1", "data.augment.jitter must be 0 or more"),
+        ("data.augment.shift=-1", "data.augment.shift must be 0 or more"),
+        ("data.augment.tilt=nan", "data.augment.tilt must be a number"),
+        ("data.names=[a]", "two classes or more"),
+        ("data.names=[a,b,a]", "two classes named a"),
+        ("data.val_fraction=0.2 trainer.limit_val_batches=0.01", "limit_val_batches"),
+        ("trainer.max_steps=-3", "trainer.max_steps must be"),
+        ("trainer.max_steps=1 trainer.min_epochs=1", "would override trainer.max_steps"),
+        ("scheduler=step scheduler.step_size=0", "scheduler.step_size"),
+        ("model._target_=builtins.object", "must build a torch.nn.Module"),
+        ("choices=1", "GROUP=NAME"),
+        ("init_from=", "empty path"),
+        ("-m seed=range(3,1)", "has no values"),
+        ("-m seed=1,2 optimizer.lrr=1", "Did you mean optimizer.lr?"),
+        ("loss.label_smoothing=2", "loss.label_smoothing must be between 0 and 1"),
+        ("loss.weight=[1,-1,1]", "each 0 or more"),
         ("loss.weight=[1,2]", "2 numbers, for 3 classes"),
         ("loss.tasks=[reconstruction]", "loss=cross_entropy is for reconstruction"),
         ("layer=neighbor_conv", "takes no layer"),
@@ -118,6 +136,14 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
     assert "last.ckpt: No space left" in message and "Free some space" in message
     assert os.listdir(tmp_path / "checkpoints") == ["last.ckpt"]
     torch.testing.assert_close(weights(tmp_path), before, rtol=0, atol=0)
+
+
+def test_a_full_disk_under_the_output_is_named(tmp_path, monkeypatch):
+    def write(text):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Display, "say", staticmethod(write))
+    assert "No space left" in refusal("train", f"output_dir={tmp_path}", *QUICK, *TINY)
 
 
 def test_an_unwritable_folder_is_refused_before_training(tmp_path):

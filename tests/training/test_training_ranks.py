@@ -170,6 +170,23 @@ def test_a_mistake_is_reported_once_for_all_ranks(tmp_path):
     assert "on GPUs only" in refusal(*command, "trainer.sync_batchnorm=true")
 
 
+def test_an_unused_parameter_names_the_setting_that_allows_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULT", "unused_parameter")
+    run, fix = (*TINY, "trainer.devices=2"), "trainer.strategy=ddp_find_unused_parameters_true"
+    assert fix in refusal("train", *QUICK, *run, f"output_dir={tmp_path}")
+    assert train(tmp_path, *run, fix)["test"]["samples"] == 23
+
+
+def test_a_port_in_use_is_named(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        place = {"NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        for name, value in place.items():
+            monkeypatch.setenv(name, value)
+        message = refusal("train", *QUICK, *TINY, "trainer.num_nodes=2", f"output_dir={tmp_path}")
+    assert f"can't meet at 127.0.0.1:{port}" in message
+
+
 def test_a_killed_rank_ends_the_run(tmp_path, monkeypatch):
     monkeypatch.setenv("FAULT", "kill_last_rank@3")
     run = *TINY, "trainer.devices=2", "trainer.max_epochs=2", f"output_dir={tmp_path}"

@@ -150,6 +150,54 @@ def test_a_run_is_never_overwritten(tmp_path):
     assert all(path.read_bytes() == content for path, content in stored.items())
 
 
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_a_resumed_run_refuses_what_its_checkpoint_would_override(tmp_path):
+    train(tmp_path, *TINY, "scheduler=step")
+    resume = "train", f"resume={tmp_path}", "trainer.max_epochs=2"
+    assert "scheduler.gamma=0.7" in refusal(*resume, "scheduler.gamma=0.1")
+    edit(tmp_path / "config.yaml", "lr: 0.002", "lr: 0.5")
+    assert "optimizer.lr=0.002" in refusal(*resume)
+    edit(tmp_path / "config.yaml", "lr: 0.5", "lr: 2e-3")
+    assert run_cli(*resume).status == 0
+    edit(tmp_path / "config.yaml", "\nseed: 0\n", "\nseed: 0\nseed: 1\n")
+    assert "seed a second time" in refusal(*resume)
+
+
+def test_a_resumed_cosine_takes_new_settings(tmp_path):
+    train(tmp_path, *TINY)
+    longer = "trainer.max_epochs=2", "scheduler.min_lr=0.001"
+    assert run_cli("train", f"resume={tmp_path}", *longer).status == 0
+    assert history(tmp_path)[1]["lr"] == pytest.approx(0.0015)
+
+
+def test_resuming_without_the_last_checkpoint_keeps_the_best(tmp_path):
+    train(tmp_path, *TINY, "data.val_fraction=0.25")
+    best = (tmp_path / "checkpoints/best.ckpt").read_bytes()
+    (tmp_path / "checkpoints/last.ckpt").unlink()
+    assert "no checkpoints/last.ckpt" in refusal("train", f"resume={tmp_path}")
+    assert (tmp_path / "checkpoints/best.ckpt").read_bytes() == best
+
+
+def test_the_result_describes_the_best_checkpoint_that_is_there(tmp_path):
+    run = *TINY, "data.val_fraction=0.25", "data.train_size=80", "optimizer.lr=0.03"
+    last, best = (tmp_path / f"checkpoints/{name}.ckpt" for name in ("last", "best"))
+    train(tmp_path, *run)
+    behind = last.read_bytes()
+    ahead = train(tmp_path, *run, "resume=auto", "trainer.max_epochs=3")
+    assert ahead["best_epoch"] > 1
+    last.write_bytes(behind)  # as after a kill between the two saves
+    result = train(tmp_path, *run, "resume=auto")
+    assert (result["best_epoch"], result["val"]) == (ahead["best_epoch"], ahead["val"])
+
+    best.unlink()
+    outcome = run_cli("train", f"resume={tmp_path}")
+    assert "best.ckpt is gone" in outcome.out and "checkpoints/last.ckpt" in outcome.out
+
+
 @pytest.mark.parametrize(
     ("names", "new_head"), [("[a,b,c]", False), ("[x,y,z]", True), ("[a,b,c,d]", True)]
 )
@@ -184,6 +232,8 @@ def test_tensorboard_is_written_beside_the_csv(tmp_path):
     train(tmp_path, *TINY, "logger=tensorboard")
     [events] = (tmp_path / "tensorboard").glob("events.*")
     assert b"train_loss" in events.read_bytes() and len(history(tmp_path)) == 1
+    typo = "logger=tensorboard", "logger.nmae=x", f"output_dir={tmp_path / 'other'}"
+    assert "nmae" in refusal("train", *QUICK, *TINY, *typo)
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch):
