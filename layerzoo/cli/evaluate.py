@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
 
     from layerzoo.cli.config import Catalog
     from layerzoo.cli.launch import launch
-    from layerzoo.cli.overrides import parse
+    from layerzoo.cli.overrides import Override, parse
     from layerzoo.errors import UserError
     from layerzoo.training.checkpoint import read_checkpoint
     from layerzoo.training.components import is_trusted, untrusted
@@ -47,7 +47,9 @@ def main(argv: list[str]) -> int:
     if data.get("cache_dir") and not os.path.isdir(str(data["cache_dir"])):
         data["cache_dir"] = None
     config["choices"]["data"] = stored.get("choices", {}).get("data")
-    config = catalog.amend(config, overrides)
+    # Other data, too, is sampled as the model saw its own.
+    sampling = [Override("data.num_points", data["num_points"])] if "num_points" in data else []
+    config = catalog.amend(config, [*sampling, *overrides])
 
     # A data source that the file names runs only if a config on this machine names it too.
     source = str(config["data"].get("_target_"))

@@ -7,6 +7,7 @@ target and read the environment.
 
 import functools
 import importlib
+import inspect
 import os
 import sys
 import typing
@@ -57,7 +58,7 @@ def locate(section: str, spec: Mapping[str, Any], trust: Trust = None) -> Callab
     if trusted and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        target = _import(name)
+        target = _import(name, trusted)
     except (ImportError, AttributeError) as error:
         raise UserError(
             f"Can't import {name}, the _target_ of {section}: {error}. Check the spelling; a "
@@ -125,7 +126,7 @@ def build_model(model: Spec, layer: Spec | None, trust: Trust = None) -> nn.Modu
     return factory("model", model, offered=offered, trust=trust)()
 
 
-def _import(name: str) -> Any:
+def _import(name: str, trusted: bool) -> Any:
     # pkgutil.resolve_name would hide an ImportError from inside a submodule.
     first, *rest = name.split(".")
     found: Any = importlib.import_module(first)
@@ -134,6 +135,9 @@ def _import(name: str) -> Any:
             found = importlib.import_module(f"{found.__name__}.{part}")
         else:
             found = getattr(found, part)
+        # A package that one of ours has imported would be a way into that package's modules.
+        if not trusted and inspect.ismodule(found) and not name.startswith(f"{found.__name__}."):
+            raise untrusted(name)
     return found
 
 

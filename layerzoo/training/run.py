@@ -92,9 +92,9 @@ def evaluate(job: Evaluation, world: World, signals: StopSignals) -> None:
         if isinstance(splits.test, Samples):
             _check_features(splits.test, description.in_features)
         result = {**session.test(task, splits.test), "checkpoint": str(checkpoint.path)}
+        session.display.say(to_json(result).rstrip() if job.as_json else report.summary(result))
         if folder and world.rank == 0:
             _save_results(task, folder, result)
-        session.display.say(to_json(result).rstrip() if job.as_json else report.summary(result))
 
 
 def _check_features(samples: Samples, expected: int) -> None:

@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -42,38 +43,19 @@ def test_format_1_still_gives_its_results(device):
 
 
 def test_a_checkpoint_holds_only_tensors_and_plain_values(tmp_path):
-    train(
-        tmp_path,
-        *TINY_SHAPES,
-        "data.val_fraction=0.2",
-        "loss.weight=balanced",
-        "+trainer.max_time=00:01:00:00",
-    )
+    extras = "data.val_fraction=0.2", "loss.weight=balanced", "+trainer.max_time=00:01:00:00"
+    train(tmp_path, *TINY_SHAPES, *extras)
 
     def kinds(value):
-        parts = (
-            [*value, *value.values()]
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple)
-            else []
-        )
-        return {type(value)}.union(*map(kinds, parts))
+        if isinstance(value, dict):
+            return {type(value)}.union(*map(kinds, [*value, *value.values()]))
+        return {type(value)}.union(*map(kinds, value if isinstance(value, list | tuple) else []))
 
     for name in ("best", "last"):
         contents = torch.load(tmp_path / f"checkpoints/{name}.ckpt", weights_only=True)
         assert contents["layerzoo"]["format"] == 1
-        assert kinds(contents) <= {
-            dict,
-            list,
-            tuple,
-            str,
-            int,
-            float,
-            bool,
-            type(None),
-            torch.Tensor,
-        }
+        allowed = {dict, list, tuple, str, int, float, bool, type(None), torch.Tensor}
+        assert kinds(contents) <= allowed
 
 
 def test_plain_converts_what_weights_only_would_refuse():
@@ -129,6 +111,17 @@ def test_loading_runs_no_code_that_the_file_names(tmp_path, monkeypatch, target,
     assert "bystander" not in sys.modules
 
 
+def test_loading_does_not_import_through_a_package_that_layerzoo_uses(tmp_path, monkeypatch):
+    (tmp_path / "part.py").write_text("raise AssertionError('imported')")
+    package = types.ModuleType("dependency")
+    package.__path__ = [str(tmp_path)]
+    monkeypatch.setitem(sys.modules, "dependency", package)
+    monkeypatch.setattr(layerzoo, "dependency", package, raising=False)
+    target = "layerzoo.dependency.part.Net"
+    with pytest.raises(UserError, match="asks for"):
+        layerzoo.load_model(altered(tmp_path, lambda d: d["model"].update(_target_=target)))
+
+
 def test_stored_text_is_never_interpolated(tmp_path, monkeypatch):
     monkeypatch.setenv("STORED_SIZE", "7")
     path = altered(
@@ -161,11 +154,13 @@ def test_damaged_and_foreign_files_are_named(tmp_path):
 
 
 def test_evaluation_on_other_data_matches_classes_by_name():
-    def evaluate(names):
-        other = "--config-dir", CONFIGS, "data=blobs", f"data.names={names}", QUICK[0]
+    def evaluate(names, *more):
+        other = "--config-dir", CONFIGS, "data=blobs", f"data.names={names}", QUICK[0], *more
         return run_cli("evaluate", FORMAT_1, "--json", *other)
 
     result = json.loads(evaluate("[helix,box]").out)["test"]
     assert list(result["class_accuracy"]) == ["box", "helix"]
+    as_trained, fewer = (evaluate("[helix,box]", f"data.num_points={n}").out for n in (32, 8))
+    assert json.loads(as_trained)["test"] == result != json.loads(fewer)["test"]
     assert "(teapot) are not the model's" in evaluate("[box,teapot]").err
     assert "fixes model.k" in refusal("evaluate", FORMAT_1, "model.k=3")

@@ -12,8 +12,10 @@ import pytest
 import torch
 from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import TINY, TRAIN_PY, assert_same_weights, finish, history, start, weights
+from support.training_parts import load_blobs
 
 import layerzoo
+from layerzoo.data.holdout import hold_out
 from layerzoo.errors import UserError
 from layerzoo.training.world import World, local_ranks
 
@@ -125,6 +127,19 @@ def test_metrics_are_the_same_on_any_number_of_ranks(tmp_path, one_rank, batch_s
     losses = [result.pop("loss") for result in results]
     assert results[0]["samples"] == 23 and results[0] == results[1] == results[2]
     assert losses == pytest.approx([losses[0]] * 3, rel=1e-12)
+
+
+def test_all_ranks_score_the_model_that_is_saved(tmp_path):
+    # Ranks have BatchNorm statistics of their own, and only rank 0 reads best.ckpt.
+    run = *TINY, "data.val_fraction=0.4", "data.train_size=80", "trainer.max_epochs=2"
+    ruin = "scheduler=step", "scheduler.step_size=1", "scheduler.gamma=1000", "optimizer.lr=0.2"
+    result = train(tmp_path, *run, *ruin, "trainer.devices=2")
+    assert result["best_epoch"] == 1
+    model, splits = layerzoo.load_model(tmp_path, trust=["support"]), load_blobs(8, train_size=80)
+    for part, samples in (("val", hold_out(splits.train, 0.4, 0)[1]), ("test", splits.test)):
+        points, labels, _ = samples.clouds
+        loss = torch.nn.functional.cross_entropy(model(points), labels)
+        assert result[part]["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
 def test_ranks_on_an_empty_cache_share_one_build(tmp_path):
