@@ -39,6 +39,8 @@ def explain(error: BaseException) -> Failure:
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         where = error.filename or "a log or a temporary file"
         return Failure(2, f"error: Can't write {where}: {error.strerror}. Free some space.")
+    if isinstance(error, BrokenPipeError):
+        return Failure(1, "error: A pipe that the command writes to was closed, as `| head` does.")
     # Looked up, not imported: an error can't be of a class that was never loaded.
     native = sys.modules.get("layerzoo.native")
     if native and isinstance(error, native.BuildError):

@@ -12,11 +12,12 @@ import signal
 import sys
 import threading
 import time
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from layerzoo.cli.failure import Failure, explain
-from layerzoo.training.stopping import stop_on_signals
+from layerzoo.training.stopping import ignoring_interrupts, stop_on_signals
 from layerzoo.training.world import World
 
 _GRACE_SECONDS = 5
@@ -31,6 +32,8 @@ def launch(entry: str, job: Any, ranks: list[World], *, isolate: bool = False) -
     context.set_forkserver_preload(_PRELOADED)
     running: dict[Connection, Any] = {}
     with stop_on_signals():
+        with ignoring_interrupts():  # or Ctrl-C during the server's imports prints their traceback
+            forkserver.ensure_running()
         try:
             for world in ranks:
                 ours, theirs = context.Pipe()

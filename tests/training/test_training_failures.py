@@ -138,12 +138,16 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
     torch.testing.assert_close(weights(tmp_path), before, rtol=0, atol=0)
 
 
-def test_a_full_disk_under_the_output_is_named(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("number", "status", "named"), [(errno.ENOSPC, 2, "No space left"), (errno.EPIPE, 1, "closed")]
+)
+def test_output_that_cannot_be_written_is_named(tmp_path, monkeypatch, number, status, named):
     def write(text):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr(Display, "say", staticmethod(write))
-    assert "No space left" in refusal("train", f"output_dir={tmp_path}", *QUICK, *TINY)
+    outcome = run_cli("train", f"output_dir={tmp_path}", *QUICK, *TINY)
+    assert outcome.status == status and named in outcome.err and "Traceback" not in outcome.err
 
 
 def test_an_unwritable_folder_is_refused_before_training(tmp_path):

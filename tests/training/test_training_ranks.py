@@ -1,11 +1,13 @@
 """Several ranks, as real processes that meet on the loopback interface."""
 
+import contextlib
 import csv
 import json
 import os
 import signal
 import socket
 import statistics
+import subprocess
 import time
 
 import pytest
@@ -36,6 +38,16 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return str(probe.getsockname()[1])
+
+
+def wait_until(process, reached):
+    deadline = time.monotonic() + 300
+    while not reached():
+        if process.poll() is not None or time.monotonic() > deadline:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            pytest.fail("".join(process.communicate()))
+        time.sleep(0.05)
 
 
 def assert_one_joint_run(cwd, one_rank):
@@ -151,7 +163,7 @@ def test_ranks_on_an_empty_cache_share_one_build(tmp_path):
 
 
 def test_the_default_model_trains_on_two_ranks(tmp_path):
-    result = train(tmp_path, *TINY_SHAPES, "trainer.devices=2")
+    result = train(tmp_path, *TINY_SHAPES, "trainer.devices=2", "trainer.precision=bf16-mixed")
     assert (result["backend"], result["test"]["samples"]) == ("cpu", 11)
     assert layerzoo.load_model(tmp_path)(torch.randn(2, 32, 3)).shape == (2, 10)
 
@@ -238,8 +250,7 @@ def test_a_signal_stops_every_rank(tmp_path, send, number):
     faults = {"FAULT": "linger@3", "PID_FILE": str(tmp_path / "pid")}
     workers = "data.streamed=true", "data.num_workers=1"
     process = start(TRAIN_PY, *QUICK, *run, *workers, cwd=tmp_path, **faults)
-    while process.poll() is None and len(list(tmp_path.glob("pid?"))) < 2:
-        time.sleep(0.05)
+    wait_until(process, lambda: len(list(tmp_path.glob("pid?"))) == 2)
     send(process.pid, number)
     # The output ends only when every process that shares it has gone.
     _, err = finish(process, -number if number == signal.SIGKILL else 128 + number)
@@ -247,6 +258,25 @@ def test_a_signal_stops_every_rank(tmp_path, send, number):
     if number != signal.SIGKILL:
         assert err.count("Stopped by") == 1 and "Traceback" not in err
         assert f"resume={tmp_path / 'run'}" in err
+
+
+def test_an_interrupt_during_the_imports_gets_one_message(tmp_path):
+    # The ranks' server finds this file first, and stays in it while the launcher lives.
+    (tmp_path / "torch.py").write_text(
+        "import os, time\n"
+        "launcher = os.getppid()\n"
+        "open('importing', 'w').close()\n"
+        "while os.getppid() == launcher: time.sleep(0.02)\n"
+        "os._exit(0)\n"
+    )
+    process = start(TRAIN_PY, *QUICK, *TINY, "trainer.devices=2", cwd=tmp_path)
+    wait_until(process, (tmp_path / "importing").exists)
+    os.killpg(process.pid, signal.SIGINT)
+    try:
+        process.wait(20)
+    except subprocess.TimeoutExpired:  # the launcher is deaf for the moment of the server's start
+        os.killpg(process.pid, signal.SIGINT)
+    assert finish(process, 130)[1] == "Stopped by SIGINT.\nNo epoch had finished.\n"
 
 
 def test_ranks_follow_the_launchers_variables():
