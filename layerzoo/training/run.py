@@ -106,6 +106,8 @@ def _check_features(samples: Samples, expected: int) -> None:
 
 def _save_results(task: Task, folder: RunFolder, result: dict[str, Any]) -> None:
     folder.write_result(result)
+    if not result["test"]:  # trainer.limit_test_batches=0
+        return
     try:
         task.save_artifacts(folder.path)
     except OSError as error:

@@ -71,3 +71,8 @@ def test_the_gallery_spreads_over_the_whole_pass(count):
     assert len(shown) == min(count, 16) and torch.equal(shown[:, 1], -shown[:, 0])
     gaps = shown[:, 0].diff(append=torch.tensor([count]))
     assert 0 < gaps.min() <= gaps.max() <= 1 + count / 8
+
+
+def test_a_skipped_test_pass_leaves_no_picture(tmp_path):
+    assert train(tmp_path, *TINY, "trainer.limit_test_batches=0")["test"] == {}
+    assert not (tmp_path / "reconstructions.png").exists()
