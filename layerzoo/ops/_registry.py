@@ -9,6 +9,8 @@ from torch.autograd import forward_ad
 from layerzoo import native
 
 _LIBRARY = torch.library.Library("layerzoo", "FRAGMENT")
+# How the messages of the kernels' std::invalid_argument begin.
+_BAD_ARGUMENT = ("lengths must ", "expected ", "the input is too large")
 
 
 def define(
@@ -46,9 +48,23 @@ def define(
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     if backward is None:
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        return op
+        return _with_value_errors(op)
     torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
-    return _with_eager_shortcut(op, name, backward, setup_context)
+    return _with_eager_shortcut(_with_value_errors(op), name, backward, setup_context)
+
+
+def _with_value_errors(op: Callable[..., Any]) -> Callable[..., Any]:
+    """torch 2.16 reports std::invalid_argument as a RuntimeError, and 2.13 as a ValueError."""
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return op(*arguments)
+        except RuntimeError as error:
+            if str(error).startswith(_BAD_ARGUMENT):
+                raise ValueError(str(error)) from None
+            raise
+
+    return call
 
 
 def _with_eager_shortcut(

@@ -105,6 +105,8 @@ def factory(
         except UserError:
             raise
         except ValueError as error:
+            if str(error).partition(" ")[0] in options:
+                raise UserError(f"{section}.{error}.") from error
             raise UserError(f"{section} ({spec['_target_']}): {error}") from error
 
     return functools.wraps(target, updated=())(create)

@@ -133,7 +133,8 @@ def test_bad_length_is_refused(name):
 
 def test_op_is_well_formed(device):
     points = torch.randn(2, 200, 16, device=device, dtype=torch.bfloat16)
-    torch.library.opcheck(feature_knn, (points[:, :9], points, 3, None, None, False))
+    arguments = points[:, :9], points, 3, None, None, False
+    torch.library.opcheck(torch.ops.layerzoo.feature_knn, arguments)
 
 
 @pytest.mark.cuda
