@@ -9,6 +9,10 @@
 #include <torch/csrc/stable/ops.h>
 // clang-format on
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include <algorithm>
 #include <atomic>
 #include <exception>
@@ -65,6 +69,19 @@ inline DType dtype_of(const Tensor& tensor) {
 
 inline ScalarType wide_type(const Tensor& tensor) {
   return tensor.scalar_type() == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
+}
+
+// malloc maps this much anew each time, and faulting it in by small pages takes longer than
+// filling it.
+constexpr int64_t kAlwaysFreshBytes = 32 << 20;
+
+inline void ask_for_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t address = reinterpret_cast<intptr_t>(memory), first = round_up(address, kHugePage);
+  madvise(reinterpret_cast<void*>(first), (address + bytes - first) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);  // only a hint
+#endif
 }
 
 #ifdef USE_CUDA
@@ -142,16 +159,21 @@ class Call final : public DeviceRuntime {
     namespace detail = torch::stable::detail;
     const auto dtype = detail::to<int32_t>(detail::from(type));
     const int32_t device = kIsCuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+    const int64_t bytes = count * aoti_torch_dtype_element_size(dtype);
     AtenTensorHandle handle;
     if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device,
                                  device_index_, &handle) != AOTI_TORCH_SUCCESS) {
       // The ABI drops torch's exception; this wording is what callers look for.
-      const int64_t megabytes = ceil_div(count * aoti_torch_dtype_element_size(dtype), 1 << 20);
+      const int64_t megabytes = ceil_div(bytes, 1 << 20);
       throw std::runtime_error(std::string(kIsCuda ? "CUDA" : "CPU") +
                                " out of memory. Tried to allocate " + std::to_string(megabytes) +
                                " MiB.");
     }
-    return Tensor(handle);
+    Tensor tensor(handle);
+    if (!kIsCuda && bytes >= kAlwaysFreshBytes && tensor.numel() > 0) {
+      ask_for_huge_pages(tensor.mutable_data_ptr(), bytes);
+    }
+    return tensor;
   }
 
 #ifdef USE_CUDA
