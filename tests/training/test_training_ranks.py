@@ -225,9 +225,9 @@ def test_a_killed_rank_ends_the_run(tmp_path, monkeypatch):
 def test_kill_during_a_save_then_resume(tmp_path):
     run = *TINY, "trainer.max_epochs=3"
     cut = tmp_path / "cut"
-    process = start(
-        TRAIN_PY, *QUICK, *run, f"output_dir={cut}", cwd=tmp_path, FAULT="kill_in_save@6"
-    )
+    # With this process's threads, since torch's sums depend on their number.
+    env = {"FAULT": "kill_in_save@6", "OMP_NUM_THREADS": str(torch.get_num_threads())}
+    process = start(TRAIN_PY, *QUICK, *run, f"output_dir={cut}", cwd=tmp_path, **env)
     finish(process, -signal.SIGKILL)
     assert sorted(os.listdir(cut / "checkpoints")) == [".last.ckpt.partial", "last.ckpt"]
     assert run_cli("train", f"resume={cut}").status == 0
