@@ -32,7 +32,7 @@ model:
   dropout: 0.3
 
 loss:
-  weight: balanced_sqrt
+  weight: null # crops already favour rare classes; weights lowered mean IoU on a held-out tile
   label_smoothing: 0.0
 
 optimizer:
