@@ -117,8 +117,7 @@ def main() -> None:
     print(report.table(results))
     if options.docs:
         report.update_page(DOCS / "performance.md", results)
-        if results["device_type"] == "cuda":
-            report.draw_chart(DOCS / "images" / "speed-ups.png", results)
+        report.draw_chart(DOCS / "images" / f"speed-ups-{results['device_type']}.png", results)
 
 
 if __name__ == "__main__":
