@@ -114,21 +114,21 @@ class Arguments {
 
 Tensor apply(Arguments& with, const Rows& y, const Norm& norm) {
   Tensor result = with.call.empty({y.clouds, y.rows, y.channels}, with.type);
-  RowSteps<DeviceRuntime>::apply(y, norm, result.mutable_data_ptr(), with.call);
+  RowSteps<DeviceRuntime>::apply(y, norm, output(result), with.call);
   return result;
 }
 
 Tensor sums_of(Arguments& with, const Rows& y, const Norm& norm, const Tensor& grad) {
   Tensor sums = with.per_channel(2);
-  RowSteps<DeviceRuntime>::sums(y, norm, with.like(y, grad), sums.mutable_data_ptr(), with.call);
+  RowSteps<DeviceRuntime>::sums(y, norm, with.like(y, grad), output(sums), with.call);
   return sums;
 }
 
 Tensor rows_moments(Tensor x, Optional index, Optional offsets, Optional offset_weight) {
   Arguments with(x);
   Tensor moments = with.per_channel(4);
-  RowSteps<DeviceRuntime>::moments(with.rows(x, index, offsets, offset_weight),
-                                   moments.mutable_data_ptr(), with.call);
+  RowSteps<DeviceRuntime>::moments(with.rows(x, index, offsets, offset_weight), output(moments),
+                                   with.call);
   return moments;
 }
 
@@ -156,8 +156,7 @@ Pair rows_backward(Tensor grad, Optional sums, bool keep_rows, Tensor x, Optiona
   Tensor grad_offset_weight = with.per_channel(offsets ? 3 : 0);
   RowSteps<DeviceRuntime>::backward(
       y, with.norm(moments, weight, bias, eps, slope, sums.has_value()), with.like(y, grad),
-      with.sums(sums), keep_rows ? grad_y.mutable_data_ptr() : nullptr,
-      grad_offset_weight.mutable_data_ptr(), with.call);
+      with.sums(sums), keep_rows ? output(grad_y) : nullptr, output(grad_offset_weight), with.call);
   return {grad_y, grad_offset_weight};
 }
 
@@ -167,17 +166,15 @@ std::tuple<Tensor, Tensor, Tensor> pool_moments(Tensor x, Optional projection, T
   const Sizes pooled = {input.y.groups, input.y.pieces(), with.channels};
   Tensor moments = with.per_channel(4), best = with.call.empty(pooled, with.type);
   Tensor slot = with.call.empty(pooled, ScalarType::Short);
-  auto* slots = static_cast<int16_t*>(slot.mutable_data_ptr());
+  auto* slots = output<int16_t>(slot);
 #ifdef USE_CUDA
   if (projection && has_projecting_kernel(input)) {
-    projected_moments(input, with.weight(weight), moments.mutable_data_ptr(),
-                      best.mutable_data_ptr(), slots, with.call);
+    projected_moments(input, with.weight(weight), output(moments), output(best), slots, with.call);
     return {moments, best, slot};
   }
 #endif
   PoolSteps<DeviceRuntime>::moments(with.stored_groups(x, projection), with.weight(weight),
-                                    moments.mutable_data_ptr(), best.mutable_data_ptr(), slots,
-                                    with.call);
+                                    output(moments), output(best), slots, with.call);
   return {moments, best, slot};
 }
 
@@ -189,7 +186,7 @@ Pair pool_apply(Tensor x, Optional projection, Tensor best, Tensor, bool with_me
   if (!with_mean) return {largest, with.call.empty({best.size(0), 0, with.channels}, with.wide)};
   const Groups y = with.stored_groups(x, projection);
   Tensor mean = with.call.empty({y.groups, y.pieces(), y.channels}, with.wide);
-  PoolSteps<DeviceRuntime>::mean(y, norm, mean.mutable_data_ptr(), with.call);
+  PoolSteps<DeviceRuntime>::mean(y, norm, output(mean), with.call);
   return {largest, mean};
 }
 
@@ -202,8 +199,8 @@ Tensor pool_sums(Tensor grad_max, Optional grad_mean, Tensor x, Optional project
   if (!grad_mean) return sums_of(with, with.stored_rows(best), norm, grad_max);
   const Groups y = with.stored_groups(x, projection);
   Tensor sums = with.per_channel(2);
-  PoolSteps<DeviceRuntime>::sums(y, norm, with.pooled(y, grad_max, grad_mean, slot),
-                                 sums.mutable_data_ptr(), with.call);
+  PoolSteps<DeviceRuntime>::sums(y, norm, with.pooled(y, grad_max, grad_mean, slot), output(sums),
+                                 with.call);
   return sums;
 }
 
@@ -218,12 +215,12 @@ Tensor pool_backward(Tensor grad_max, Optional grad_mean, Optional sums, Tensor 
 #ifdef USE_CUDA
   if (projection && !grad_mean && has_projecting_kernel(input)) {
     projected_backward(input, norm, grad, with.input(best, with.type, sizes_of(grad_max)),
-                       with.sums(sums), grad_y.mutable_data_ptr(), with.call);
+                       with.sums(sums), output(grad_y), with.call);
     return grad_y;
   }
 #endif
   PoolSteps<DeviceRuntime>::backward(with.stored_groups(x, projection), norm, grad, with.sums(sums),
-                                     grad_y.mutable_data_ptr(), with.call);
+                                     output(grad_y), with.call);
   return grad_y;
 }
 
@@ -235,11 +232,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> edge_moments(Tensor uv, Tenso
   Tensor moments = with.per_channel(4), slot = with.call.empty(pooled, ScalarType::Short);
   Tensor best = with.call.empty(pooled, with.type), mean = with.call.empty(pooled, with.type);
   Tensor degree = with.call.empty({y.clouds, y.points}, ScalarType::Int);
-  const EdgeSummary summary = {
-      best.mutable_data_ptr(), static_cast<int16_t*>(slot.mutable_data_ptr()),
-      mean.mutable_data_ptr(), static_cast<int32_t*>(degree.mutable_data_ptr())};
-  EdgeSteps<DeviceRuntime>::moments(y, with.weight(weight), moments.mutable_data_ptr(), summary,
-                                    with.call);
+  const EdgeSummary summary = {output(best), output<int16_t>(slot), output(mean),
+                               output<int32_t>(degree)};
+  EdgeSteps<DeviceRuntime>::moments(y, with.weight(weight), output(moments), summary, with.call);
   return {moments, best, slot, mean, degree};
 }
 
@@ -271,7 +266,7 @@ Tensor edge_backward(Tensor grad, Optional sums, Tensor uv, Tensor index, Tensor
   EdgeSteps<DeviceRuntime>::backward(
       y, summary, with.norm(moments, weight, bias, eps, slope, sums.has_value()),
       with.input(grad, with.type, pooled), with.sums(sums),
-      with.call.sorted_slots(index, deterministic).slots, grad_uv.mutable_data_ptr(), with.call);
+      with.call.sorted_slots(index, deterministic).slots, output(grad_uv), with.call);
   return grad_uv;
 }
 

@@ -11,7 +11,8 @@ template <typename Body>
 void with_pairs(Call& call, const Tensor& x, const Tensor& y, const Lengths& x_lengths,
                 const Lengths& y_lengths, const std::string& metric, Reduction reduction,
                 const Body& body) {
-  const Batch xs = call.padded_batch(x, x_lengths), ys = call.padded_batch(y, y_lengths);
+  const Batch xs = call.padded_batch(x, x_lengths, "x_lengths");
+  const Batch ys = call.padded_batch(y, y_lengths, "y_lengths");
   const ScalarType type = x.scalar_type();
   const int64_t dimensions = x.size(2);
   require(type == wide_type(x), "float32 or float64 points");
@@ -26,11 +27,6 @@ void with_pairs(Call& call, const Tensor& x, const Tensor& y, const Lengths& x_l
         .reduction = reduction});
   };
   type == ScalarType::Double ? run(double{}) : run(float{});
-}
-
-template <typename T>
-T* output(const Tensor& tensor) {
-  return static_cast<T*>(tensor.mutable_data_ptr());
 }
 
 Sizes loss_sizes(const Tensor& x, Reduction reduction) {

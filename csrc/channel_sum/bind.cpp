@@ -19,7 +19,7 @@ Tensor forward(Tensor features, Tensor index, std::optional<Tensor> weights) {
                 .features = call.input(features),
                 .index = call.indices(index),
                 .weights = call.input(weights, wide_type(features), sizes_of(index)),
-                .sums = sums.mutable_data_ptr()},
+                .sums = output(sums)},
                call);
   return sums;
 }

@@ -12,6 +12,7 @@ struct Batch {
   int64_t rows = 0;      // of the whole array: B * N of a padded batch
   Indices starts;        // (B,), and one more without lengths; null: cloud b starts at b * capacity
   Indices lengths;       // (B,), or null: every cloud ends where the next one starts
+  const char* name = "lengths";  // in messages, which only the host writes
 
   LZ_INLINE int64_t start(int64_t cloud) const { return starts ? starts[cloud] : cloud * capacity; }
 
@@ -24,9 +25,9 @@ struct Batch {
     assert(fits && "lengths must be between 0 and the number of points");
 #else
     if (!fits) {
-      throw std::invalid_argument("lengths must be between 0 and " + std::to_string(capacity) +
-                                  ", got " + std::to_string(count) + " for cloud " +
-                                  std::to_string(cloud));
+      throw std::invalid_argument(std::string(name) + " must be between 0 and " +
+                                  std::to_string(capacity) + ", got " + std::to_string(count) +
+                                  " for cloud " + std::to_string(cloud));
     }
 #endif
     return count;

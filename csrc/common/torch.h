@@ -52,6 +52,11 @@ inline Sizes sizes_of(const Tensor& tensor) {
   return {sizes.begin(), sizes.end()};
 }
 
+template <typename T = void>
+T* output(const Tensor& tensor) {
+  return static_cast<T*>(tensor.mutable_data_ptr());
+}
+
 inline DType dtype_of(const Tensor& tensor) {
   switch (tensor.scalar_type()) {
     case ScalarType::Half:
@@ -121,11 +126,12 @@ class Call final : public DeviceRuntime {
   }
 
   // Of (B, N, D) points.
-  Batch padded_batch(const Tensor& points, const std::optional<Tensor>& lengths) {
+  Batch padded_batch(const Tensor& points, const std::optional<Tensor>& lengths,
+                     const char* name = "lengths") {
     require(points.dim() == 3, "points of shape (B, N, D)");
     const int64_t clouds = points.size(0), capacity = points.size(1);
     require(!lengths || sizes_of(*lengths) == Sizes{clouds}, "lengths of shape (B,)");
-    return {clouds, capacity, clouds * capacity, {}, indices(lengths)};
+    return {clouds, capacity, clouds * capacity, {}, indices(lengths), name};
   }
 
   // Of `rows` rows, which (B + 1,) offsets cut into clouds of at most `longest`.

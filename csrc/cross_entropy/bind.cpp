@@ -36,7 +36,7 @@ std::tuple<Tensor, Tensor> forward(Tensor logits, Tensor target, std::optional<T
       describe(call, logits, target, weight, ignore_index, label_smoothing, focal_gamma, reduction);
   Tensor value = call.empty(value_sizes(loss, target), wide_type(logits));
   Tensor total_weight = call.empty({}, wide_type(logits));
-  cross_entropy(loss, {value.mutable_data_ptr(), total_weight.mutable_data_ptr()}, call);
+  cross_entropy(loss, {output(value), output(total_weight)}, call);
   return {value, total_weight};
 }
 
@@ -50,7 +50,7 @@ Tensor backward(Tensor grad, Tensor total_weight, Tensor logits, Tensor target,
       call.input(grad, wide_type(logits), value_sizes(loss, target)),
       call.input(total_weight, wide_type(logits), {})};
   Tensor grad_logits = call.empty(sizes_of(logits), logits.scalar_type());
-  cross_entropy_backward(loss, upstream, grad_logits.mutable_data_ptr(), call);
+  cross_entropy_backward(loss, upstream, output(grad_logits), call);
   return grad_logits;
 }
 

@@ -4,13 +4,11 @@
 namespace layerzoo {
 namespace {
 
-int64_t* output(const Tensor& tensor) { return static_cast<int64_t*>(tensor.mutable_data_ptr()); }
-
 Tensor summarize_batch(Tensor batch, int64_t clouds) {
   require(batch.dim() == 1 && clouds >= 0, "a batch of shape (N,), and 0 or more clouds");
   Call call(batch);
   Tensor summary = call.empty({clouds + 2}, ScalarType::Long);
-  summarize({call.indices(batch), batch.size(0), clouds, output(summary)}, call);
+  summarize({call.indices(batch), batch.size(0), clouds, output<int64_t>(summary)}, call);
   return summary;
 }
 
@@ -28,8 +26,8 @@ std::tuple<Tensor, Tensor> edge_list(Tensor index, std::optional<Tensor> batch, 
               .offsets = call.indices(offsets),
               .clouds = offsets.size(0),
               .neighbors_first = neighbors_first,
-              .edges = output(edges),
-              .count = output(count)},
+              .edges = output<int64_t>(edges),
+              .count = output<int64_t>(count)},
              call);
   return {edges, count};
 }

@@ -17,7 +17,7 @@ Tensor run(Call& call, const Tensor& points, const Batch& batch, int64_t start,
                          .batch = batch,
                          .start = start,
                          .starts = call.indices(starts),
-                         .index = static_cast<int64_t*>(index.mutable_data_ptr()),
+                         .index = output<int64_t>(index),
                          .samples = samples},
                         call);
   return index;

@@ -8,7 +8,7 @@ std::tuple<Tensor, Tensor> search(Tensor query, Tensor points, int64_t k,
                                   std::optional<Tensor> query_lengths,
                                   std::optional<Tensor> lengths, bool exclude_self) {
   Call call(query);
-  const Batch query_batch = call.padded_batch(query, query_lengths);
+  const Batch query_batch = call.padded_batch(query, query_lengths, "query_lengths");
   const Batch point_batch = call.padded_batch(points, lengths);
   require(query.scalar_type() == points.scalar_type() && query.size(0) == points.size(0) &&
               query.size(2) == points.size(2),
@@ -34,8 +34,8 @@ std::tuple<Tensor, Tensor> search(Tensor query, Tensor points, int64_t k,
                .dimensions = static_cast<int>(query.size(2)),
                .k = k,
                .exclude_self = exclude_self,
-               .index = static_cast<int64_t*>(index.mutable_data_ptr()),
-               .distance = distance.mutable_data_ptr()},
+               .index = output<int64_t>(index),
+               .distance = output(distance)},
               call);
   return {index, distance};
 }

@@ -18,7 +18,7 @@ Tensor forward(Tensor features, Tensor index) {
                     .row_bytes = channels * size_of(dtype_of(features)),
                     .features = call.input(features),
                     .index = call.indices(index),
-                    .gathered = gathered.mutable_data_ptr()},
+                    .gathered = output(gathered)},
                    call);
   return gathered;
 }

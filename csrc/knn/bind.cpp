@@ -34,8 +34,8 @@ Pair run(Search search, Call& call, const Tensor& query, const Tensor& points,
   search.method = method_named(method);
   sizes.back() = search.k;
   Tensor index = call.empty(sizes, ScalarType::Long), squared_distance = call.empty(sizes, type);
-  search.index = static_cast<int64_t*>(index.mutable_data_ptr());
-  search.squared_distance = squared_distance.mutable_data_ptr();
+  search.index = output<int64_t>(index);
+  search.squared_distance = output(squared_distance);
   find_neighbors(search, call);
   return {index, squared_distance};
 }
@@ -43,7 +43,7 @@ Pair run(Search search, Call& call, const Tensor& query, const Tensor& points,
 Pair knn(Tensor query, Tensor points, int64_t k, Lengths query_lengths, Lengths lengths,
          bool exclude_self, std::string method) {
   Call call(query);
-  return run({.query_batch = call.padded_batch(query, query_lengths),
+  return run({.query_batch = call.padded_batch(query, query_lengths, "query_lengths"),
               .batch = call.padded_batch(points, lengths),
               .k = k,
               .exclude_self = exclude_self},
@@ -53,7 +53,7 @@ Pair knn(Tensor query, Tensor points, int64_t k, Lengths query_lengths, Lengths 
 Pair ball_query(Tensor query, Tensor points, double radius, int64_t k, bool by_index,
                 Lengths query_lengths, Lengths lengths, std::string method) {
   Call call(query);
-  return run({.query_batch = call.padded_batch(query, query_lengths),
+  return run({.query_batch = call.padded_batch(query, query_lengths, "query_lengths"),
               .batch = call.padded_batch(points, lengths),
               .k = k,
               .radius = radius,
@@ -85,8 +85,8 @@ std::tuple<Tensor, Tensor, Tensor> search_int32(Tensor query, Tensor points, dou
                     .k = k,
                     .repeat_first = by_index,
                     .index = call.input<int64_t>(index),
-                    .narrow = static_cast<int32_t*>(narrow.mutable_data_ptr()),
-                    .rooted = root ? distance.mutable_data_ptr() : nullptr},
+                    .narrow = output<int32_t>(narrow),
+                    .rooted = root ? output(distance) : nullptr},
                    call);
   return {index, distance, narrow};
 }
@@ -113,8 +113,8 @@ Pair neighbor_distance_backward(Tensor grad, Tensor query, Tensor points, Tensor
                      .query = call.input(query, type, query_sizes),
                      .points = call.input(points, type, sizes),
                      .index = call.indices(index),
-                     .query_grad = query_grad.mutable_data_ptr(),
-                     .points_grad = points_grad.mutable_data_ptr()},
+                     .query_grad = output(query_grad),
+                     .points_grad = output(points_grad)},
                     call);
   return {query_grad, points_grad};
 }

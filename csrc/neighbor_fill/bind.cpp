@@ -15,7 +15,7 @@ Maps bind_maps(Fill& fill, Call& call, const Tensor (&maps)[3], int64_t length,
     const ScalarType type = maps[0].scalar_type();
     fill.inputs[map] = call.input(maps[map], type, {fill.clouds, channels, length});
     Tensor result = call.empty({fill.clouds, channels, result_length}, type);
-    fill.outputs[map] = result.mutable_data_ptr();
+    fill.outputs[map] = output(result);
     return result;
   };
   return {bind(0), bind(1), bind(2)};

@@ -22,7 +22,7 @@ Tensor forward(Tensor input, std::optional<Tensor> target, double scale, std::st
   Call call(input);
   const QuadraticLoss loss = describe(call, input, target, scale, reduction);
   Tensor value = call.empty(value_sizes(loss, input), wide_type(input));
-  quadratic_loss(loss, value.mutable_data_ptr(), call);
+  quadratic_loss(loss, output(value), call);
   return value;
 }
 
@@ -32,7 +32,7 @@ Tensor backward(Tensor grad, Tensor input, std::optional<Tensor> target, double 
   const QuadraticLoss loss = describe(call, input, target, scale, reduction);
   Tensor grad_input = call.empty(sizes_of(input), input.scalar_type());
   quadratic_loss_backward(loss, call.input(grad, wide_type(input), value_sizes(loss, input)),
-                          grad_input.mutable_data_ptr(), call);
+                          output(grad_input), call);
   return grad_input;
 }
 

@@ -27,7 +27,7 @@ Tensor sum(Tensor features, Tensor index, std::optional<Tensor> weights, bool me
   const Neighborhoods table = describe(call, features, index);
   Tensor reduced = call.empty(reduced_sizes(table), features.scalar_type());
   const void* factors = call.input(weights, wide_type(features), sizes_of(index));
-  reduce_neighbors(table, Sum{factors, mean, reduced.mutable_data_ptr()}, call);
+  reduce_neighbors(table, Sum{factors, mean, output(reduced)}, call);
   return reduced;
 }
 
@@ -36,8 +36,8 @@ std::tuple<Tensor, Tensor> extreme(Tensor features, Tensor index, bool smallest)
   const Neighborhoods table = describe(call, features, index);
   Tensor reduced = call.empty(reduced_sizes(table), features.scalar_type());
   Tensor winners = call.empty(reduced_sizes(table), ScalarType::Int);
-  auto* slots = static_cast<int32_t*>(winners.mutable_data_ptr());
-  reduce_neighbors(table, Extreme{smallest, reduced.mutable_data_ptr(), slots}, call);
+  auto* slots = output<int32_t>(winners);
+  reduce_neighbors(table, Extreme{smallest, output(reduced), slots}, call);
   return {reduced, winners};
 }
 
@@ -46,7 +46,7 @@ Tensor dot(Tensor features, Tensor index, Tensor rows) {
   const Neighborhoods table = describe(call, features, index);
   Tensor dots = call.empty(sizes_of(index), wide_type(features));
   const void* values = call.input(rows, features.scalar_type(), reduced_sizes(table));
-  dot_neighbors(table, {values, dots.mutable_data_ptr()}, call);
+  dot_neighbors(table, {values, output(dots)}, call);
   return dots;
 }
 

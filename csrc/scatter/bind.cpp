@@ -23,7 +23,7 @@ Tensor forward(Tensor values, Tensor index, std::optional<Tensor> weights,
                      .index = call.indices(index),
                      .weights = call.input(weights, wide_type(values), sizes_of(index)),
                      .winners = call.input<int32_t>(winners, ScalarType::Int, sizes_of(values)),
-                     .sums = sums.mutable_data_ptr()},
+                     .sums = output(sums)},
                     call.sorted_slots(index, deterministic), call);
   return sums;
 }

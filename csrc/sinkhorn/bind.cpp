@@ -10,7 +10,8 @@ std::tuple<Tensor, Tensor, Tensor> divergence(Tensor x, Tensor y, std::optional<
                                               std::optional<Tensor> y_lengths, double blur,
                                               double scaling) {
   Call call(x);
-  const Batch xs = call.padded_batch(x, x_lengths), ys = call.padded_batch(y, y_lengths);
+  const Batch xs = call.padded_batch(x, x_lengths, "x_lengths");
+  const Batch ys = call.padded_batch(y, y_lengths, "y_lengths");
   const ScalarType type = x.scalar_type();
   const int64_t dimensions = x.size(2);
   require(type == wide_type(x), "float32 or float64 points");
@@ -20,15 +21,14 @@ std::tuple<Tensor, Tensor, Tensor> divergence(Tensor x, Tensor y, std::optional<
   Tensor result = call.empty({xs.clouds}, type);
   Tensor x_gradient = call.empty(sizes_of(x), type), y_gradient = call.empty(sizes_of(y), type);
   const auto solve = [&]<typename T>(T) {
-    const auto output = [](Tensor& tensor) { return static_cast<T*>(tensor.mutable_data_ptr()); };
     const Sinkhorn<T> op{
         .batch = {xs, ys},
         .points = {call.input<T>(x), call.input<T>(y, type, {xs.clouds, ys.capacity, dimensions})},
         .dimensions = dimensions,
         .blur = blur,
         .scaling = scaling,
-        .divergence = output(result),
-        .gradient = {output(x_gradient), output(y_gradient)}};
+        .divergence = output<T>(result),
+        .gradient = {output<T>(x_gradient), output<T>(y_gradient)}};
     sinkhorn_divergence(op, call);
   };
   type == ScalarType::Double ? solve(double{}) : solve(float{});

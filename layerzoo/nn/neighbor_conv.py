@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layerzoo.nn._checks import check_local_inputs
-from layerzoo.ops import neighbor_fill
-from layerzoo.ops._checks import as_count, check_shape
-from layerzoo.reference.common import check_range
+from layerzoo.ops import gather_neighbors, neighbor_fill
+from layerzoo.ops._checks import as_count, check_shape, wide_type
+from layerzoo.ops._neighbor_filter import filter_neighbors
 
 
 class NeighborConv(nn.Module):
@@ -45,27 +45,21 @@ class NeighborConv(nn.Module):
         """(B, N, 3), (B, N, C) and (B, N, k) give (B, N, C')."""
         check_local_inputs(points, features, index, self.in_channels, self.maps.weight)
         check_shape("index", index, *points.shape[:2], self.k)
-        # The fill takes any negative index for empty. A GPU is spared this check's launches.
-        if index.is_cpu:
-            check_range("index", index, -1, points.shape[1] - 1)
         # Slot by slot, not point by point: sums over a neighbourhood then run over whole rows.
-        table = (index + 1).mT.contiguous()
+        slots = index.mT.contiguous()
+        offsets = _relative_offsets(points, slots)
         x, y, z = F.relu(self.maps_norm(self.maps(features).mT)).chunk(3, dim=1)
-        offsets = _relative_offsets(points, table).to(x.dtype)
-        taps, slopes = self.taps.to(x.dtype), self.slopes.to(x.dtype)
-
-        convolved = []
-        for axis, filled in enumerate(neighbor_fill(x, y, z, table)):
-            filters = taps[axis] + slopes[axis] * offsets[:, axis, None]
-            convolved.append((filled.view_as(filters) * filters).mean(2).mT)
-        mixed = self.mix(torch.cat([*convolved, features], dim=2))
+        wide = wide_type(x.dtype)
+        taps, slopes = self.taps.squeeze(3).to(wide), self.slopes.squeeze(3).to(wide)
+        filled = neighbor_fill(x, y, z, slots + 1)
+        convolved = filter_neighbors(*filled, offsets.to(wide), taps, slopes)
+        mixed = self.mix(torch.cat([convolved.mT, features], dim=2))
         return F.relu(self.norm(mixed.flatten(0, 1))).view_as(mixed)
 
 
-def _relative_offsets(points: Tensor, table: Tensor) -> Tensor:
-    """(B, 3, k, N) from a (B, k, N) table, with a root mean square of 1 in each neighbourhood."""
-    axes = points.mT.to(torch.promote_types(points.dtype, torch.float32))
-    x, y, z = axes.chunk(3, dim=1)
-    neighbors = torch.cat(neighbor_fill(x, y, z, table), dim=1).unflatten(2, table.shape[1:])
-    offsets = (neighbors - axes.unsqueeze(2)).where(table.unsqueeze(1) > 0, 0)
+def _relative_offsets(points: Tensor, slots: Tensor) -> Tensor:
+    """(B, 3, k, N) from a (B, k, N) index, with a root mean square of 1 in each neighbourhood."""
+    points = points.to(wide_type(points.dtype))
+    offsets = gather_neighbors(points, slots) - points.unsqueeze(1)
+    offsets = offsets.where(slots.unsqueeze(3) >= 0, 0).permute(0, 3, 1, 2).contiguous()
     return offsets * (offsets.square().mean((1, 2), keepdim=True) + 1e-12).rsqrt()

@@ -1,7 +1,14 @@
 """The functional API. Importing it registers every op under `torch.ops.layerzoo`."""
 
 # Not public, but exported programs need their schemas.
-from layerzoo.ops import _batch_norm, channel_sum, edge_list, search_int32, search_packed  # noqa: F401
+from layerzoo.ops import (  # noqa: F401
+    _batch_norm,
+    _neighbor_filter,
+    channel_sum,
+    edge_list,
+    search_int32,
+    search_packed,
+)
 from layerzoo.ops._search import Neighbors
 from layerzoo.ops.ball_query import ball_query
 from layerzoo.ops.chamfer import chamfer_distance

@@ -1,5 +1,6 @@
 """Declares an op to torch: its schema, its default kernel, its fake kernel and its gradient."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -10,7 +11,7 @@ from layerzoo import native
 
 _LIBRARY = torch.library.Library("layerzoo", "FRAGMENT")
 # How the messages of the kernels' std::invalid_argument begin.
-_BAD_ARGUMENT = ("lengths must ", "expected ", "the input is too large")
+_BAD_ARGUMENT = re.compile(r"\w*lengths must |expected |the input is too large")
 
 
 def define(
@@ -60,7 +61,7 @@ def _with_value_errors(op: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return op(*arguments)
         except RuntimeError as error:
-            if str(error).startswith(_BAD_ARGUMENT):
+            if _BAD_ARGUMENT.match(str(error)):
                 raise ValueError(str(error)) from None
             raise
 

@@ -18,7 +18,7 @@ def chamfer_distance(
     reduction: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the loss and each point's nearest index in the other cloud, (B, N) and (B, M)."""
-    n, m = lengths_of(x, x_lengths), lengths_of(y, y_lengths)
+    n, m = lengths_of("x_lengths", x, x_lengths), lengths_of("y_lengths", y, y_lengths)
     x_mean, x_nearest = _mean_distance(x, y, n, m, metric)
     y_mean, y_nearest = _mean_distance(y, x, m, n, metric)
     return reduce_pairs(x_mean + y_mean, x_lengths, y_lengths, reduction), x_nearest, y_nearest
@@ -37,7 +37,7 @@ def chamfer_distance_backward(
     deterministic: bool,
 ) -> tuple[Tensor, Tensor]:
     """Autograd can differentiate this to any order."""
-    n, m = lengths_of(x, x_lengths), lengths_of(y, y_lengths)
+    n, m = lengths_of("x_lengths", x, x_lengths), lengths_of("y_lengths", y, y_lengths)
     if reduction == "mean":
         grad = grad / counted_pairs(x.shape[0], x_lengths, y_lengths)
     x_own, y_chosen = _pulls(grad, x, y, n, m, x_nearest, metric)

@@ -6,10 +6,10 @@ from torch import Tensor
 from layerzoo.reference.common import check_range
 
 
-def lengths_of(points: Tensor, lengths: Tensor | None) -> Tensor:
+def lengths_of(name: str, points: Tensor, lengths: Tensor | None) -> Tensor:
     if lengths is None:
         return points.new_full(points.shape[:1], points.shape[1], dtype=torch.int64)
-    check_range("lengths", lengths, 0, points.shape[1], ValueError)
+    check_range(name, lengths, 0, points.shape[1], ValueError)
     return lengths.long()
 
 

@@ -23,7 +23,9 @@ def sinkhorn_divergence(
     """Return each pair's divergence `(B,)` and its gradients in `x` and `y`."""
     divergence = x.new_zeros(len(x))
     x_gradient, y_gradient = x.new_zeros(x.shape), y.new_zeros(y.shape)
-    counts = torch.stack([lengths_of(x, x_lengths), lengths_of(y, y_lengths)], dim=1)
+    counts = torch.stack(
+        [lengths_of("x_lengths", x, x_lengths), lengths_of("y_lengths", y, y_lengths)], dim=1
+    )
     for b, (n, m) in enumerate(counts.tolist()):
         if n and m:
             solution = _solve_pair(x[b, :n], y[b, :m], blur, scaling)

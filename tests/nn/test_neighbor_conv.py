@@ -49,6 +49,16 @@ def test_a_table_of_another_width_is_refused():
         layer(points, features, index[:, :, :3])
 
 
+@pytest.mark.cuda
+def test_an_index_below_empty_is_a_device_assertion():
+    code = """
+        from layerzoo.nn import NeighborConv
+        points = torch.rand(1, 4, 3, device="cuda")
+        NeighborConv(3, 4, 2).cuda()(points, points, torch.full((1, 4, 2), -2, device="cuda"))
+    """
+    check.assert_device_assertion(code, "index is out of range")
+
+
 def test_fill_module():
     x = torch.tensor([[[10.0, 20, 30]]])
     filled = NeighborFill()(x, 2 * x, 3 * x, torch.tensor([[[3, 0]]]))

@@ -191,7 +191,7 @@ def test_cuda_graph(count):
 @pytest.mark.parametrize("length", [5, -1])
 def test_bad_length(name, length):
     points = torch.zeros(1, 4, 3)
-    with pytest.raises(ValueError, match=f"lengths must be between 0 and 4, got {length}"):
+    with pytest.raises(ValueError, match=f"^{name} must be between 0 and 4, got {length}"):
         knn(points, points, 1, **{name: torch.tensor([length])})
 
 

@@ -117,8 +117,8 @@ def test_replays_in_a_cuda_graph(loss):
         ({"y": torch.ones(2, 5, 3).long()}, TypeError, "y must be a tensor of float"),
         ({"y": torch.rand(2, 5, 3, device="meta")}, ValueError, "y must be on cpu"),
         ({"x_lengths": torch.tensor([4])}, ValueError, r"x_lengths must have shape \(2,\)"),
-        ({"x_lengths": torch.tensor([4, 5])}, ValueError, "lengths must be between 0 and 4"),
-        ({"y_lengths": torch.tensor([-1, 5])}, ValueError, "lengths must be between 0 and 5"),
+        ({"x_lengths": torch.tensor([4, 5])}, ValueError, "x_lengths must be between 0 and 4"),
+        ({"y_lengths": torch.tensor([-1, 5])}, ValueError, "y_lengths must be between 0 and 5"),
         ({"reduction": "max"}, ValueError, "reduction must be one of"),
     ],
 )
