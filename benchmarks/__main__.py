@@ -38,18 +38,19 @@ def _parser() -> argparse.ArgumentParser:
 
 def run_case(case: Case, device: torch.device, without: list[str]) -> report.Row:
     case.check()
+    ours, *baselines = measure([case.ours, *case.baselines.values()], device)
     row: report.Row = {
         "op": case.op,
         "input": case.input,
-        "ours": measure(case.ours, device),
+        "ours": ours,
         "rivals": {},
-        "baselines": {name: measure(call, device) for name, call in case.baselines.items()},
+        "baselines": dict(zip(case.baselines, baselines, strict=True)),
     }
     for name, build in case.rivals.items():
         if name in without or "all" in without:
             continue
         try:
-            row["rivals"][name] = measure(build(), device)
+            row["rivals"][name] = measure([build()], device)[0]
         except Exception as error:  # a peer that is absent or fails must not cost the other rows
             print(f"left out {name}: {type(error).__name__}: {error}"[:300], file=sys.stderr)
     return row

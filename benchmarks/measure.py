@@ -2,13 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 import torch
 
 _ROUND_SECONDS = 0.01
-_ROUNDS = 9
+_ROUNDS = 15
 
 
 class Measurement(TypedDict):
@@ -16,16 +16,27 @@ class Measurement(TypedDict):
     megabytes: float | None  # of torch's allocator, beyond the inputs; on a GPU only
 
 
-def measure(call: Callable[[], Any], device: torch.device) -> Measurement:
-    """The median over rounds of warm back-to-back calls, so host time counts where it limits."""
+def measure(calls: Sequence[Callable[[], Any]], device: torch.device) -> list[Measurement]:
+    """Medians over rounds of warm back-to-back calls, so host time counts where it limits.
+
+    The calls take turns, round by round, so that a slow spell of the host hits them alike.
+    """
+    estimates = [_estimate(call, device) for call in calls]
+    repeats = [max(1, round(_ROUND_SECONDS / estimate)) for estimate in estimates]
+    rounds = [
+        [_seconds_per_call(call, count, device) for call, count in zip(calls, repeats, strict=True)]
+        for _ in range(_ROUNDS if min(estimates) < 0.05 else 3)
+    ]
+    return [
+        {"milliseconds": statistics.median(times) * 1e3, "megabytes": _peak_megabytes(call, device)}
+        for call, *times in zip(calls, *rounds, strict=True)
+    ]
+
+
+def _estimate(call: Callable[[], Any], device: torch.device) -> float:
     _seconds_per_call(call, 1, device)  # builds and compiles
-    estimate = _seconds_per_call(call, 1, device)
-    if estimate < _ROUND_SECONDS:
-        estimate = _seconds_per_call(call, 5, device)
-    repeats = max(1, round(_ROUND_SECONDS / estimate))
-    rounds = _ROUNDS if estimate < 0.05 else 3
-    median = statistics.median(_seconds_per_call(call, repeats, device) for _ in range(rounds))
-    return {"milliseconds": median * 1e3, "megabytes": _peak_megabytes(call, device)}
+    seconds = _seconds_per_call(call, 1, device)
+    return _seconds_per_call(call, 5, device) if seconds < _ROUND_SECONDS else seconds
 
 
 def _seconds_per_call(call: Callable[[], Any], repeats: int, device: torch.device) -> float:

@@ -1,7 +1,8 @@
 """The chamfer distance and the Sinkhorn divergence, with gradients to both clouds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,19 @@ from torch import Tensor
 from benchmarks.case import EAGER, Call, Case, Setup, agrees_with, as_call
 from layerzoo.ops import chamfer_distance, knn, sinkhorn_divergence
 from layerzoo.reference import sinkhorn as reference
+
+
+class Empty(torch.autograd.Function):
+    """A loss that launches nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor) -> Tensor:
+        ctx.save_for_backward(x, y)
+        return x.new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors))
 
 
 def dense_chamfer(x: Tensor, y: Tensor) -> Tensor:
@@ -20,17 +34,35 @@ def chamfer_from_knn(x: Tensor, y: Tensor) -> Tensor:
     return knn(x, y, 1).squared_distance.mean() + knn(y, x, 1).squared_distance.mean()
 
 
-def keops_chamfer(x: Tensor, y: Tensor, upstream: list[Tensor]) -> Call:
-    from pykeops.torch import LazyTensor
+def chamfer_over(
+    find_nearest: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, upstream: list[Tensor]
+) -> Call:
+    """With a peer's search, which gives a (B, N, 1) index."""
 
     def mean_distance(points: Tensor, others: Tensor) -> Tensor:
-        squared = LazyTensor(points.detach()[:, :, None]).sqdist(
-            LazyTensor(others.detach()[:, None])
-        )
-        nearest = others.take_along_dim(squared.argmin(dim=2), dim=1)
+        nearest = others.take_along_dim(find_nearest(points.detach(), others.detach()), dim=1)
         return (points - nearest).square().sum(2).mean()
 
     return as_call(lambda x, y: mean_distance(x, y) + mean_distance(y, x), x, y, upstream=upstream)
+
+
+def keops_chamfer(x: Tensor, y: Tensor, upstream: list[Tensor]) -> Call:
+    from pykeops.torch import LazyTensor
+
+    def find_nearest(points: Tensor, others: Tensor) -> Tensor:
+        return LazyTensor(points[:, :, None]).sqdist(LazyTensor(others[:, None])).argmin(dim=2)
+
+    return chamfer_over(find_nearest, x, y, upstream)
+
+
+def torchbvh_chamfer(x: Tensor, y: Tensor, upstream: list[Tensor]) -> Call:
+    from torchbvh import BVH
+
+    def find_nearest(points: Tensor, others: Tensor) -> Tensor:
+        with BVH(others) as tree:
+            return tree.knn(points, 4)[0][..., :1].long()  # 4 is its smallest k
+
+    return chamfer_over(find_nearest, x, y, upstream)
 
 
 def pytorch3d_chamfer(x: Tensor, y: Tensor, upstream: list[Tensor]) -> Call:
@@ -59,6 +91,7 @@ def chamfer_case(setup: Setup, name: str) -> Case:
     ours = as_call(chamfer_distance, x, y, upstream=upstream)
     rivals = {
         "pykeops": partial(keops_chamfer, x, y, upstream),
+        "torchbvh": partial(torchbvh_chamfer, x, y, upstream),
         "pytorch3d": partial(pytorch3d_chamfer, x, y, upstream),
     }
     if name == "objects":  # the others' distance matrices take tens of gigabytes
@@ -66,7 +99,7 @@ def chamfer_case(setup: Setup, name: str) -> Case:
     expected = as_call(chamfer_from_knn, x, y, upstream=upstream)
     check = agrees_with(ours, expected, rtol=1e-4, atol=1e-4)
     # What autograd itself costs on this host, which is most of the time for small clouds.
-    baselines = {"x.sum() + backward": as_call(torch.sum, x, upstream=upstream)}
+    baselines = {"an empty autograd.Function": as_call(Empty.apply, x, y, upstream=upstream)}
     return Case("chamfer_distance + backward", name, ours, check, rivals, baselines)
 
 

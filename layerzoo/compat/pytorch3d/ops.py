@@ -78,7 +78,7 @@ def ball_query(
     """
     idx, dists = first_in_ball(p1, p2, radius, K, lengths1, lengths2)
     neighbors = ops.gather_neighbors(p2, idx) if return_nn else None
-    return _KNN(dists.nan_to_num(posinf=0.0), idx, neighbors)
+    return _KNN(dists.nan_to_num_(posinf=0.0), idx, neighbors)
 
 
 def sample_farthest_points(
