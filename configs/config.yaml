@@ -8,6 +8,7 @@ defaults:
   - scheduler: cosine
   - data: shapes
   - trainer: default
+  - optional pairing: ${data}_${loss} # settings for one data source with one loss
   - experiment: null
 
 seed: 0

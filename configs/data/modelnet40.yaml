@@ -8,6 +8,3 @@ data:
     scale: [0.6667, 1.5]
     shift: 0.2
     shuffle: true
-
-trainer:
-  max_epochs: 30

@@ -21,6 +21,7 @@ from layerzoo.training.run_folder import Config
 
 SECTIONS = ("data", "model", "layer", "loss", "optimizer", "scheduler", "trainer", "logger")
 GROUPS = ("experiment", *SECTIONS)
+_FOLDERS = (*GROUPS, "pairing")  # which follows from data and loss, and is not chosen
 _SETTINGS = ("seed", "output_dir", "resume", "init_from", "task")
 
 _NAMES_A_LAYER = re.compile(r"^(layer|[^#\n]*/layer) *:", re.MULTILINE)
@@ -38,7 +39,7 @@ class Catalog:
         for folder in (BUILT_IN, *(folder.expanduser() for folder in folders)):
             if not folder.is_dir():
                 raise UserError(f"--config-dir {folder} is not a folder.")
-            nested = (path for group in GROUPS for path in (folder / group).rglob("*"))
+            nested = (path for group in _FOLDERS for path in (folder / group).rglob("*"))
             for path in sorted([*folder.glob(f"{self._primary}.*"), *nested]):
                 if path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith("."):
                     self._files[path.relative_to(folder).with_suffix("").as_posix()] = path

@@ -37,6 +37,22 @@ def test_every_built_in_config_composes(group, name):
             assert callable(locate(section, config[section]))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "smoothing"),
+    [
+        ("data=modelnet40", 0.2),
+        ("data=modelnet40 loss.label_smoothing=0", 0),
+        ("data=modelnet40 loss=focal", 0),
+        ("data=modelnet40 loss=quadratic", None),
+        ("data=modelnet40 experiment=autoencoder", None),
+        ("data=shapes", 0),
+        ("experiment=dgcnn_modelnet40", 0.2051),
+    ],
+)
+def test_a_pairing_applies_to_its_own_data_and_loss(arguments, smoothing):
+    assert config_of(*arguments.split())["loss"].get("label_smoothing") == smoothing
+
+
 def test_commands():
     assert "evaluate" in run_cli().out
     assert "Did you mean train?" in refusal("trian")
