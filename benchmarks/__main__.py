@@ -45,6 +45,7 @@ def run_case(case: Case, device: torch.device, without: list[str]) -> report.Row
         "ours": ours,
         "rivals": {},
         "baselines": dict(zip(case.baselines, baselines, strict=True)),
+        "wraps": case.wraps,
     }
     for name, build in case.rivals.items():
         if name in without or "all" in without:

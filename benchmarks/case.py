@@ -37,6 +37,7 @@ class Case:
     rivals: Mapping[str, Callable[[], Call]] = field(default_factory=dict)
     # Shown for scale, such as the op beneath an adapter; they count in no speed-up.
     baselines: Mapping[str, Call] = field(default_factory=dict)
+    wraps: bool = False  # its one baseline, so that the row shows what the wrapper costs
 
 
 def as_call(function: Callable[..., Any], *inputs: Any, upstream: Sequence[Tensor] = ()) -> Call:

@@ -13,6 +13,7 @@ class Row(TypedDict):
     ours: Measurement
     rivals: dict[str, Measurement]
     baselines: dict[str, Measurement]
+    wraps: bool
 
 
 class Results(TypedDict):
@@ -32,21 +33,24 @@ def best_rival(row: Row) -> tuple[str, float] | None:
 
 
 def table(results: Results) -> str:
+    """Ops beside their rivals, and then wrappers beside what they wrap."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    lines = [
-        f"{results['machine']}; {versions}; {results['clouds']} clouds.",
-        "",
-        "| op | input | layerzoo, ms | others, ms | speed-up |",
-        "|---|---|---|---|---|",
-    ]
-    return "\n".join(lines + [table_line(row) for row in results["rows"]]) + "\n"
+    lines = [f"{results['machine']}; {versions}; {results['clouds']} clouds."]
+    for wraps, ratio in ((False, "speed-up"), (True, "cost")):
+        if rows := [table_line(row) for row in results["rows"] if row["wraps"] == wraps]:
+            header = f"| op | input | layerzoo, ms | others, ms | {ratio} |"
+            lines += ["", header, "|---|---|---|---|---|", *rows]
+    return "\n".join(lines) + "\n"
 
 
 def table_line(row: Row) -> str:
     others = [*row["rivals"].items(), *row["baselines"].items()]
     listed = ", ".join(f"{name} {_cell(measurement)}" for name, measurement in others)
-    speed_up = f"{best[1]:.1f}×" if (best := best_rival(row)) else ""
-    return f"| {row['op']} | {row['input']} | **{_cell(row['ours'])}** | {listed} | {speed_up} |"
+    ratio = f"{best[1]:.1f}×" if (best := best_rival(row)) else ""
+    if row["wraps"]:
+        (wrapped,) = row["baselines"].values()
+        ratio = f"{row['ours']['milliseconds'] / wrapped['milliseconds']:.2f}×"
+    return f"| {row['op']} | {row['input']} | **{_cell(row['ours'])}** | {listed} | {ratio} |"
 
 
 def _cell(measurement: Measurement) -> str:
@@ -72,8 +76,9 @@ def draw_chart(path: Path, results: Results) -> None:
     bars = [(row, *best) for row in results["rows"] if (best := best_rival(row))]
     figure = Figure(figsize=(9, 0.9 + 0.22 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    drawn = axes.barh(range(len(bars)), [ratio - 1 for _, _, ratio in bars], left=1)
-    axes.bar_label(drawn, [f" {ratio:.1f}× {name}" for _, name, ratio in bars], fontsize=8)
+    axes.barh(range(len(bars)), [ratio - 1 for _, _, ratio in bars], left=1)
+    for line, (_, name, ratio) in enumerate(bars):
+        axes.text(max(ratio, 1), line, f" {ratio:.1f}× {name}", fontsize=8, va="center")
     axes.set_yticks(range(len(bars)), [f"{row['op']}: {row['input']}" for row, _, _ in bars])
     axes.tick_params(labelsize=8)
     axes.set_xscale("log")

@@ -52,4 +52,5 @@ def cases(setup: Setup) -> Iterator[Case]:
             for function in (square, Square.apply, torch.square)
         )
         baselines = {"hand-written Function": by_hand}
-        yield Case(name, f"{SIZE} values", ours, agrees_with(ours, plain), baselines=baselines)
+        check = agrees_with(ours, plain)
+        yield Case(name, f"{SIZE} values", ours, check, baselines=baselines, wraps=True)

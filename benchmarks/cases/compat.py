@@ -23,7 +23,8 @@ def cases(setup: Setup) -> Iterator[Case]:
         for family in (pointnet2_rows, pytorch3d_rows, torch_cluster_rows, chamfer_rows):
             for function, adapter, op, convert in family(points, centres, radius):
                 check = agrees_with(adapter, partial(converted, op, convert))
-                yield Case(f"compat {function}", name, adapter, check, baselines={"op beneath": op})
+                beneath = {"op beneath": op}
+                yield Case(f"compat {function}", name, adapter, check, {}, beneath, wraps=True)
 
 
 # A name, the adapter, the op beneath it, and what makes the op's result the adapter's.

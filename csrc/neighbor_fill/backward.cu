@@ -104,11 +104,18 @@ __device__ __forceinline__ void stage(T* shared, const T* global, int count, boo
   }
 }
 
+constexpr int resident_blocks(int value_bytes, int points_per_thread) {
+#if __CUDA_ARCH__ == 750
+  constexpr int kMost = 2;  // Turing holds 1024 threads
+#else
+  constexpr int kMost = 3;
+#endif
+  return value_bytes == 8 ? 1 : points_per_thread <= 2 ? kMost : 2;
+}
+
 // A block takes a group of one cloud, tile by tile. A thread keeps P points' sums in registers.
 template <typename T, int P>
-__global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 1
-                                                : P <= 2       ? 3
-                                                               : 2)
+__global__ void __launch_bounds__(kTileThreads, resident_blocks(sizeof(T), P))
     sum_tiles(const Fill fill, const Tiles tiles, bool in_packs) {
   T* grads = dynamic_shared<T>();
   uint16_t* record = reinterpret_cast<uint16_t*>(grads + kRows * tiles.slots);

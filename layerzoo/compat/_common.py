@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from layerzoo import ops
-from layerzoo.ops._checks import as_count, as_radius, check_floats
+from layerzoo.ops._checks import as_count, as_radius
 from layerzoo.ops._search import MAX_SPATIAL_DIMENSIONS, as_neighbors, checked_clouds, widened
 from layerzoo.reference import knn as reference
 
@@ -18,8 +18,8 @@ def first_in_ball(
     lengths: Tensor | None = None,
 ) -> ops.Neighbors:
     """`ops.ball_query`, or plain PyTorch in more dimensions than it takes."""
-    check_floats("points", points, "B", "N", "D")
-    if points.shape[2] <= MAX_SPATIAL_DIMENSIONS:
+    shape = getattr(points, "shape", ())  # either path refuses what is no batch of clouds
+    if len(shape) != 3 or shape[2] <= MAX_SPATIAL_DIMENSIONS:
         return ops.ball_query(
             query, points, radius, k, query_lengths=query_lengths, lengths=lengths
         )
