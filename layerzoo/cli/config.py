@@ -40,7 +40,8 @@ class Catalog:
             if not folder.is_dir():
                 raise UserError(f"--config-dir {folder} is not a folder.")
             nested = (path for group in _FOLDERS for path in (folder / group).rglob("*"))
-            for path in sorted([*folder.glob(f"{self._primary}.*"), *nested]):
+            top = (path for name in ("config", self._primary) for path in folder.glob(f"{name}.*"))
+            for path in sorted([*top, *nested]):
                 if path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith("."):
                     self._files[path.relative_to(folder).with_suffix("").as_posix()] = path
         if self._primary not in self._files:
@@ -99,10 +100,12 @@ class Catalog:
         for choice in choices:
             options = self.options(choice.key)
             optional = choice.value is None and choice.key in ("experiment", "layer")
-            if not optional and choice.value not in options:
+            if not optional and str(choice.value) not in options:
                 hint = suggest(str(choice.value), options)
                 raise UserError(f"There is no {choice.key}={choice.value}. {hint}")
-        arguments = [f"{c.key}='{c.value}'" if c.value else f"~{c.key}" for c in choices]
+        arguments = [
+            f"{c.key}='{c.value}'" if c.value is not None else f"~{c.key}" for c in choices
+        ]
         # Hydra reads one merged copy, in UTF-8. Given the folders themselves, it would prefer the
         # built-in files, and miss a `# @package` line behind a byte-order mark.
         with tempfile.TemporaryDirectory() as merged:
@@ -128,7 +131,7 @@ def _normalised(name: str, path: Path) -> str:
     text = read_text(path)
     if package := re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE):
         return text if package.start() == 0 else f"# @package {package[1]}\n{text}"
-    return f"# @package _global_\n{text}" if name.startswith("experiment/") else text
+    return f"# @package _global_\n{text}" if name.startswith(("experiment/", "pairing/")) else text
 
 
 def _set_values(config: Config, overrides: Sequence[Override]) -> None:

@@ -48,7 +48,9 @@ class NeighborConv(nn.Module):
         # Slot by slot, not point by point: sums over a neighbourhood then run over whole rows.
         slots = index.mT.contiguous()
         offsets = _relative_offsets(points, slots)
-        x, y, z = F.relu(self.maps_norm(self.maps(features).mT)).chunk(3, dim=1)
+        maps = self.maps(features)
+        maps = F.relu(self.maps_norm(maps.flatten(0, 1))).view_as(maps)
+        x, y, z = maps.unflatten(2, (3, -1)).permute(2, 0, 3, 1).contiguous().unbind()
         wide = wide_type(x.dtype)
         taps, slopes = self.taps.squeeze(3).to(wide), self.slopes.squeeze(3).to(wide)
         filled = neighbor_fill(x, y, z, slots + 1)

@@ -65,7 +65,10 @@ def check_options(
             raise UserError(f"{prefix}{key} is set by the trainer. Remove it from the config.")
         if key not in parameters and not open_ended:
             known = (prefix + name for name in [*parameters, *also] if name not in supplied)
-            raise UserError(f"Unknown key {prefix}{key}. {suggest(f'{prefix}{key}', known)}")
+            raise UserError(
+                f"Unknown key {prefix}{key}. {suggest(f'{prefix}{key}', known)} "
+                f"If a config file sets it, '~{prefix}{key}' takes it out."
+            )
         check_type(f"{prefix}{key}", value, annotation(target, key))
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in options and name not in supplied:

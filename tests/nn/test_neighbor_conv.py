@@ -43,6 +43,11 @@ def test_coincident_points_under_autocast(device):
     assert all(result.isfinite().all() for result in results)
 
 
+def test_compiles_with_its_gradients(device):
+    layer, *inputs = sample(device)
+    check.assert_compiles(layer, *inputs)
+
+
 def test_a_table_of_another_width_is_refused():
     layer, points, features, index = sample("cpu")
     with pytest.raises(ValueError, match=r"index must have shape \(2, 6, 4\), got \(2, 6, 3\)"):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import yaml
-from support.cli import refusal, run_cli
+from support.cli import TINY_SHAPES, refusal, run_cli, train
 from support.runs import TRAIN_PY, finish, start
 
 from layerzoo.cli.config import GROUPS, Catalog
@@ -51,6 +51,29 @@ def test_every_built_in_config_composes(group, name):
 )
 def test_a_pairing_applies_to_its_own_data_and_loss(arguments, smoothing):
     assert config_of(*arguments.split())["loss"].get("label_smoothing") == smoothing
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments", "smoothing"),
+    [
+        ("pairing/shapes_cross_entropy", "loss: {label_smoothing: 0.3}", "", 0.3),
+        ("pairing/modelnet40_cross_entropy", "", "data=modelnet40", 0),
+        ("top", "defaults: [config, _self_]\nseed: 4", "-cn top data=modelnet40", 0.2),
+        ("loss/0", "defaults: [cross_entropy, _self_]\nlabel_smoothing: 0.4", "loss=0", 0.4),
+    ],
+)
+def test_own_files_change_the_smoothing(tmp_path, name, text, arguments, smoothing):
+    path = tmp_path / f"{name}.yaml"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    assert config_of("-cd", tmp_path, *arguments.split())["loss"]["label_smoothing"] == smoothing
+
+
+def test_a_key_left_by_an_experiment_comes_with_its_remedy(tmp_path):
+    swapped = "experiment=dgcnn_modelnet40", "data=shapes", "loss=quadratic", *TINY_SHAPES
+    message = refusal("train", f"output_dir={tmp_path / 'refused'}", *swapped)
+    assert "'~loss.label_smoothing'" in message
+    assert train(tmp_path / "run", *swapped, "~loss.label_smoothing")["test"]["samples"] == 11
 
 
 def test_commands():
