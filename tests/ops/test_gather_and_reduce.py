@@ -107,6 +107,16 @@ def test_reference_equals_the_kernels(device, k):
         torch.testing.assert_close(native, getattr(module, name)(*arguments), equal_nan=True)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("channels", [64, 66, 67])
+def test_a_gather_larger_than_the_cache(channels):
+    features = torch.randn(1, 1000, channels, device="cuda", dtype=torch.float16)
+    slots = torch.cuda.get_device_properties(0).L2_cache_size // 100
+    index = torch.randint(-1, 1000, (1, slots), device="cuda")
+    expected = torch.nn.functional.pad(features[0], (0, 0, 0, 1))[index]
+    assert torch.equal(gather_neighbors(features, index), expected)
+
+
 def test_padding(device):
     features = torch.tensor([[[-10.0], [-20], [-30]]], device=device, requires_grad=True)
     index = torch.tensor([[2, 2, -1]], device=device)
