@@ -18,7 +18,7 @@ def first_in_ball(
     lengths: Tensor | None = None,
 ) -> ops.Neighbors:
     """`ops.ball_query`, or plain PyTorch in more dimensions than it takes."""
-    shape = getattr(points, "shape", ())  # either path refuses what is no batch of clouds
+    shape: tuple[int, ...] = getattr(points, "shape", ())  # both paths check it
     if len(shape) != 3 or shape[2] <= MAX_SPATIAL_DIMENSIONS:
         return ops.ball_query(
             query, points, radius, k, query_lengths=query_lengths, lengths=lengths
