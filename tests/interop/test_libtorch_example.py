@@ -18,18 +18,36 @@ from layerzoo.ops import neighbor_fill, quadratic_loss
 pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 
 
+def with_own_tools():
+    return os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def skip_unless_cmake_finds_libtorch(folder):
+    """Tried on a project with nothing of ours in it, so that no fault of ours is skipped."""
+    (folder / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.25)\nproject(bare CXX)\nfind_package(Torch REQUIRED)\n"
+    )
+    prefix = f"-DCMAKE_PREFIX_PATH={torch.utils.cmake_prefix_path}"
+    command = ["cmake", "-S", folder, "-B", folder / "build", "-G", "Ninja", prefix]
+    tried = subprocess.run(command, env=with_own_tools(), capture_output=True, text=True)
+    if tried.returncode:
+        pytest.skip(f"a LibTorch with CUDA needs a toolkit that CMake finds:\n{tried.stderr}")
+
+
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
+    if torch.version.cuda:
+        skip_unless_cmake_finds_libtorch(tmp_path_factory.mktemp("bare"))
     # pytest-xdist's workers share one build, in the folder above their own.
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "libtorch"
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path}
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             shutil.copytree(ROOT / "examples" / "libtorch", folder / "examples" / "libtorch")
             (folder / "csrc").symlink_to(ROOT / "csrc")
-            subprocess.run(["sh", "-ec", blocks("sh")[-1]], cwd=folder, env=environment, check=True)
+            subprocess.run(
+                ["sh", "-ec", blocks("sh")[-1]], cwd=folder, env=with_own_tools(), check=True
+            )
     return folder / "build"
 
 
