@@ -37,16 +37,25 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
+// Past 48 KB, static memory included, a kernel must opt in. It always asks for all there is: the
+// setting is global, so a smaller one could undo that of another thread before its launch.
+template <typename Kernel>
+void allow_shared_memory(Kernel kernel, size_t bytes) {
+  if (bytes <= 32 * 1024) return;
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  if (bytes <= static_cast<size_t>(attributes.maxDynamicSharedSizeBytes)) return;
+  const int most = max_shared_bytes() - static_cast<int>(attributes.sharedSizeBytes);
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+}
+
 // Grids are one-dimensional, since the other dimensions stop at 65,535. An empty one does nothing.
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, CudaRuntime& runtime,
             const Arguments&... arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) throw std::invalid_argument("the input is too large for one launch");
-  if (grid.shared_bytes > 32 * 1024) {  // past 48 KB, static memory included, a kernel must opt in
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    static_cast<int>(grid.shared_bytes)));
-  }
+  allow_shared_memory(kernel, grid.shared_bytes);
   kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, runtime.stream()>>>(
       arguments...);
   check_cuda(cudaGetLastError());
@@ -105,21 +114,19 @@ __device__ __forceinline__ void stream_pack(T* destination, const Pack<T, N>& pa
   }
 }
 
-// One instruction per four floats from Hopper on.
+// One instruction per four floats from Hopper and CUDA 12.1 on.
 template <int N, typename T>
 __device__ __forceinline__ void atomic_add_pack(T* destination, const Pack<T, N>& pack) {
-#if __CUDA_ARCH__ >= 900
-  constexpr bool kHasVectorAtomics = true;
-#else
-  constexpr bool kHasVectorAtomics = false;
-#endif
-  if constexpr (kHasVectorAtomics && std::is_same_v<T, float> && N % 4 == 0) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+  if constexpr (std::is_same_v<T, float> && N % 4 == 0) {
 #pragma unroll
     for (int i = 0; i < N; i += 4) {
       atomicAdd(reinterpret_cast<float4*>(destination + i),
                 make_float4(pack[i], pack[i + 1], pack[i + 2], pack[i + 3]));
     }
-  } else {
+  } else
+#endif
+  {
 #pragma unroll
     for (int i = 0; i < N; ++i) atomicAdd(destination + i, pack[i]);
   }
