@@ -57,7 +57,8 @@ def prepare_output(out: Path, results: Iterable[Path], inputs: list[Input]) -> N
 def identity(path: Path) -> tuple[int, int] | None:
     """The same for all names of a file or folder, and None where there is none."""
     try:
-        status = path.stat()
+        # Resolved first: `new/../scans` names nothing now, and `scans` once `new` is made.
+        status = os.stat(os.path.realpath(path))
     except OSError:
         return None
     return status.st_dev, status.st_ino

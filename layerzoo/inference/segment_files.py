@@ -44,7 +44,7 @@ def segment_files(
                 f"{out} holds the input {item.path}, and results could overwrite it or its "
                 "neighbours. Choose another --out."
             )
-    prepare_output(out, targets.values(), inputs)
+    prepare_output(out, [*targets.values(), *map(_picture_of, targets.values())], inputs)
     owners = {target: item for item, target in reversed(targets.items())}
 
     def segment(item: Input) -> str:
@@ -65,6 +65,10 @@ def segment_files(
 
 def _result_name(name: Path) -> Path:
     return name if io.can_write(name) else name.parent / f"{name.stem}.ply"
+
+
+def _picture_of(target: Path) -> Path:
+    return target.with_name(f"{target.name}.png")
 
 
 def _segment_cloud(
@@ -99,7 +103,7 @@ def _segment_cloud(
     )
     # The cloud comes last, because --skip-existing takes it to mean that all is there.
     try:
-        with atomic_write(target.with_name(f"{target.name}.png")) as stream:
+        with atomic_write(_picture_of(target)) as stream:
             stream.write(picture)
         io.write(target, labelled)
     except OSError as error:

@@ -143,18 +143,29 @@ def test_a_code_that_the_format_cannot_hold_is_refused_before_inference(
     assert 64 in io.read(out / "scan.laz").fields["label"]
 
 
-@pytest.mark.parametrize("route", ["same folder", "linked folder", "symbolic link", "hard link"])
+ROUTES = (
+    *("same folder", "linked folder", "through a new folder", "link through a new folder"),
+    *("symbolic link", "hard link", "link to the picture"),
+)
+
+
+@pytest.mark.parametrize("route", ROUTES)
 def test_an_input_is_never_overwritten(segmenter, scan, out, route):
-    original, given = scan.read_bytes(), scan
+    original = scan.read_bytes()
     if route == "same folder":
         out = scan.parent / ".." / "in"
     elif route == "linked folder":
         out.symlink_to(scan.parent)
+    elif route == "through a new folder":
+        out = out / "deeper" / ".." / ".." / "in"
+    elif route == "link through a new folder":
+        out.with_name("link").symlink_to(scan.parent)
+        out = out / ".." / "link"
     else:
         out.mkdir()
-        scan.rename(out / scan.name)
-        (os.symlink if route == "symbolic link" else os.link)(out / scan.name, scan)
-    assert "another --out" in refusal("predict", segmenter, given, "--out", out)
+        stored = scan.rename(out / ("scan.laz.png" if "picture" in route else scan.name))
+        (os.link if route == "hard link" else os.symlink)(stored, scan)
+    assert "another --out" in refusal("predict", segmenter, scan, "--out", out)
     assert scan.read_bytes() == original
 
 
@@ -245,4 +256,6 @@ def test_a_classifier_prints_and_saves_a_table(classifier, objects, out):
 def test_a_classifier_spares_an_input_named_like_its_table(classifier, cloud, out):
     io.write(out / "predictions.csv", cloud)
     assert "overwrite" in refusal("predict", classifier, out / "predictions.csv", "--out", out)
+    roundabout = out / "new" / ".."
+    assert "overwrite" in refusal("predict", classifier, out, "--out", roundabout)
     assert "classifier" in refusal("predict", classifier, "a.ply", "--out", out, "--field", "f")
