@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from layerzoo.inference import Predictor
     from layerzoo.training.checkpoint import load_model
 
+__version__ = "0.1.0"
 __all__ = ["Predictor", "load_model"]
 
 _HOMES = {"Predictor": "layerzoo.inference", "load_model": "layerzoo.training.checkpoint"}

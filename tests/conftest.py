@@ -1,5 +1,10 @@
+import gc
 import os
 from pathlib import Path
+
+# Before torch loads: idle threads that spin would take the cores of pytest-xdist's other workers.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
@@ -19,6 +24,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and Lightning have defined
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -31,7 +40,11 @@ def seeded_torch():
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    return torch.device(request.param)
+    """With several threads on the CPU, so that kernels divide their work."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads, 2))
+    yield torch.device(request.param)
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

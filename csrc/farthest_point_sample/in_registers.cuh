@@ -56,7 +56,8 @@ __device__ __forceinline__ Key<float> farthest(const int (&distance)[kPoints],
   const bool wins = tied << (kWarp - 1 - threadIdx.x % kWarp) == 1u << (kWarp - 1);  // lowest tied
   if (wins) offers[threadIdx.x / kWarp] = best;
   __syncthreads();
-  return first_of(Pack(offers).values);
+  const Pack<Key<float>, kWarps> all = offers;  // in wide loads
+  return first_of(all.values);
 }
 
 template <int kWarps, int kPoints>

@@ -92,7 +92,7 @@ void run_passes(Solver<T> solver, const PassCount* most_passes, CudaRuntime& run
   if (tiles == 0) return;
   if (tiles > INT32_MAX / 2) throw std::invalid_argument("the input is too large for one launch");
   int x_tiles = tiles_of(0), y_tiles = tiles_of(1), resident;
-  const auto kernel = anneal<Sweep>;
+  const void* kernel = reinterpret_cast<const void*>(anneal<Sweep>);  // as CUDA 12.0 takes it
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kSweepThreads, 0));
   const unsigned blocks = std::min<int64_t>(tiles, resident * multiprocessors());
   void* arguments[] = {&solver, &most_passes, &x_tiles, &y_tiles};

@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+from layerzoo import __version__
 from layerzoo.cli.failure import explain
 from layerzoo.errors import UserError, suggest
 
@@ -32,6 +33,9 @@ def _dispatch(command: str, arguments: list[str]) -> int:
     if command in ("-h", "--help"):
         print("usage: layerzoo COMMAND [--help] ...\n")
         print("\n".join(f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items()))
+        return 0
+    if command == "--version":
+        print(f"layerzoo {__version__}")
         return 0
     if command not in _COMMANDS:
         raise UserError(f"Unknown command {command}. {suggest(command, _COMMANDS)}")

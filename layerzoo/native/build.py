@@ -18,7 +18,11 @@ from filelock import FileLock, Timeout
 
 from layerzoo.native.errors import BuildError
 from layerzoo.native.recipe import STUB, STUB_SOURCE, Recipe
-from layerzoo.native.toolchain import find_cxx, find_ninja
+from layerzoo.native.toolchain import advice_on, find_cxx, find_ninja
+
+# Runs its arguments, and sends them SIGTERM when stdin closes, as it does however this process
+# ends. ninja passes that signal on to its compilers. A library can't install signal handlers.
+_END_WITH_STDIN = 'exec 3<&0; { read -r _ <&3; kill 0; } & exec "$@"'
 
 
 def cache_folder() -> Path:
@@ -62,26 +66,35 @@ def _compile_and_link(recipes: list[Recipe], cache: Path) -> None:
     print(f"layerzoo: building {names} for {targets}, once", file=sys.stderr, flush=True)
     with _work_folder(cache / "work") as work:
         _lay_out(recipes, work, cache / "objects")
-        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        result = subprocess.run(
-            [ninja, "--quiet", "-j", jobs],
+        try:
+            status, output = _run_ninja(ninja, work)
+        finally:  # What a failed or interrupted build has finished is kept too.
+            for pattern, folder in (("*.o", "objects"), ("*.so", "libraries")):
+                for path in (work / "done").glob(pattern):
+                    _publish(path, cache / folder / path.name)
+    if status:
+        raise BuildError(f"building {names} for {targets} failed:\n{output}\n{advice_on(output)}")
+    sys.stderr.write(output)
+
+
+def _run_ninja(ninja: str, work: Path) -> tuple[int, str]:
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    with (work / "log").open("w+", errors="replace") as log:
+        process = subprocess.Popen(
+            ["sh", "-c", _END_WITH_STDIN, "sh", ninja, "--quiet", "-j", jobs],
             cwd=work,
             env=os.environ | {"TMPDIR": str(work)},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
-        for pattern, folder in (("*.o", "objects"), ("*.so", "libraries")):
-            for path in (work / "done").glob(pattern):
-                _publish(path, cache / folder / path.name)
-    if result.returncode:
-        raise BuildError(
-            f"building {names} for {targets} failed:\n{result.stdout}\n"
-            "Run `layerzoo doctor` to check the toolchain, "
-            "or set LAYERZOO_BACKEND=reference to run without native code."
-        )
-    sys.stderr.write(result.stdout)
+        try:
+            process.wait()
+        finally:
+            process.communicate()  # closes its stdin, and waits
+        log.seek(0)
+        return process.returncode, log.read()
 
 
 def _publish(source: Path, destination: Path) -> None:

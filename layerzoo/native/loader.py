@@ -11,7 +11,7 @@ from layerzoo.native import prebuilt
 from layerzoo.native.build import build
 from layerzoo.native.errors import BuildError, Unavailable
 from layerzoo.native.recipe import Recipe, make_recipe
-from layerzoo.native.sources import library_names
+from layerzoo.native.sources import current_name, library_names
 from layerzoo.native.targets import cuda_target, device_architectures, runnable_cpu_targets
 from layerzoo.native.toolchain import find_cxx, find_ninja, find_nvcc
 
@@ -34,7 +34,7 @@ def load(library: str, device: torch.device | str) -> bool:
 
     Returns False where the reference is to run instead.
     """
-    device_type = torch.device(device).type
+    library, device_type = current_name(library), torch.device(device).type
     if (library, device_type) not in _is_native:
         with _lock:
             if (library, device_type) not in _is_native:

@@ -7,7 +7,7 @@ import torch
 
 from layerzoo.native.errors import BuildError
 from layerzoo.native.recipe import Recipe, make_recipe
-from layerzoo.native.sources import library_names
+from layerzoo.native.sources import current_name, library_names
 from layerzoo.native.targets import CPU_LEVELS, CpuTarget, cuda_target, runnable_cpu_targets
 from layerzoo.native.toolchain import find_nvcc
 
@@ -21,7 +21,7 @@ def recipes_for(
     portable: bool = False,
 ) -> list[Recipe]:
     """Without a device type: the CPU, and CUDA where a GPU is visible or an architecture named."""
-    names = list(libraries) or library_names()
+    names = list(dict.fromkeys(map(current_name, libraries))) or library_names()
     names_gpu = architectures or os.environ.get("TORCH_CUDA_ARCH_LIST")
     recipes = []
     if device_type == "cuda" or (device_type is None and (names_gpu or torch.cuda.is_available())):

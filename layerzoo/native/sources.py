@@ -16,6 +16,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed from a wheel, beside it in a checkout.
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 BINDING = "bind.cpp"
+# Former names of libraries, which commands and programs may still use.
+RENAMED: dict[str, str] = {}
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 
@@ -41,6 +43,10 @@ class Unit:
 
 def library_names() -> list[str]:
     return sorted(path.parent.name for path in CSRC.glob(f"*/{BINDING}"))
+
+
+def current_name(library: str) -> str:
+    return RENAMED.get(library, library)
 
 
 def units_of(library: str, device_type: str) -> list[Unit]:

@@ -14,6 +14,25 @@ from layerzoo.native.errors import BuildError, Unavailable
 
 OLDEST_ARCHITECTURE = 75
 
+# The names that torch accepts in TORCH_CUDA_ARCH_LIST, in lower case.
+_GENERATIONS = {
+    "kepler": "3.5+PTX",
+    "kepler+tesla": "3.7",
+    "maxwell": "5.0;5.2+PTX",
+    "maxwell+tegra": "5.3",
+    "pascal": "6.0;6.1+PTX",
+    "volta": "7.0+PTX",
+    "volta+tegra": "7.2",
+    "turing": "7.5+PTX",
+    "ampere": "8.0;8.6+PTX",
+    "ampere+tegra": "8.7",
+    "ada": "8.9+PTX",
+    "hopper": "9.0+PTX",
+    "blackwell": "10.0;10.3;12.0;12.1+PTX",
+    "blackwell+tegra": "11.0",
+}
+_LIST_ITEM = re.compile(r"[^;,\s]+")
+
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 CPU_LEVELS: dict[str, tuple[str, ...]] = {"baseline": ()}
@@ -97,13 +116,15 @@ def driver_release() -> int | None:
 
 
 def parse_architectures(text: str) -> tuple[list[int], int | None]:
-    """Reads a list in the form of TORCH_CUDA_ARCH_LIST, such as "8.0;9.0+PTX"."""
+    """Reads a list in the form of TORCH_CUDA_ARCH_LIST, such as "8.0;9.0+PTX" or "Ampere"."""
     architectures, ptx = set(), None
-    for item in re.findall(r"[^;,\s]+", text):
+    numbers = _LIST_ITEM.sub(lambda item: _GENERATIONS.get(item[0].lower(), item[0]), text)
+    for item in _LIST_ITEM.findall(numbers):
         match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)[af]?(\+PTX)?", item, re.IGNORECASE)
         if not match:
             raise BuildError(
-                f"can't read the GPU architecture {item!r}; write numbers, as in '8.0;9.0+PTX'"
+                f"can't read the GPU architecture {item!r}; write numbers, as in '8.0;9.0+PTX', "
+                "or generations, as in 'Ampere;Hopper'"
             )
         number = int(match[1] + match[2])
         architectures.add(number)

@@ -14,6 +14,8 @@ from pathlib import Path
 from layerzoo.native.errors import BuildError, Unavailable
 from layerzoo.native.targets import driver_release
 
+OLDEST_RELEASE = 12  # of CUDA: the first whose nvcc compiles C++20
+
 
 @dataclass(frozen=True)
 class Compiler:
@@ -48,26 +50,56 @@ def find_cxx() -> Compiler:
 
 @functools.cache
 def find_nvcc(for_this_machine: bool = True) -> Nvcc:
-    """The first nvcc from pip, CUDA_HOME or PATH whose code the driver, if it matters, can run."""
+    """The first nvcc from CUDA_HOME, pip or PATH that compiles the kernels for this driver."""
     driver = driver_release() if for_this_machine else None
-    too_new = None
+    too_new, too_old = [], []
     for path in _nvcc_candidates():
-        version = re.search(r"\bV(\d+\.[\d.]+)", _ask(str(path), "--version"))
-        if not version:
+        found = re.search(r"\bV((\d+)\.[\d.]+)", _ask(str(path), "--version"))
+        if not found:
             raise BuildError(f"{path} --version names no CUDA version; reinstall the toolkit")
-        known = re.findall(r"compute_(\d+)", _ask(str(path), "--list-gpu-arch"))
-        nvcc = Nvcc(path, version[1], sorted({int(number) for number in known}))
-        if driver is None or nvcc.release <= driver:
-            return nvcc
-        too_new = nvcc
+        version, release = found[1], int(found[2])
+        if release < OLDEST_RELEASE:
+            too_old.append(f"{path} is CUDA {version}")
+        elif driver is not None and release > driver:
+            too_new.append(f"{path} is CUDA {version}")
+        else:
+            known = re.findall(r"compute_(\d+)", _ask(str(path), "--list-gpu-arch"))
+            return Nvcc(path, version, sorted({int(number) for number in known}))
+    if driver is not None and driver < OLDEST_RELEASE:
+        raise Unavailable(
+            f"the NVIDIA driver runs CUDA {driver} at most, and the kernels need "
+            f"CUDA {OLDEST_RELEASE} or newer; update the driver"
+        )
     if too_new:
         raise Unavailable(
-            f"the NVIDIA driver runs CUDA {driver} at most, but {too_new.path} is CUDA "
-            f"{too_new.version}; update the driver, or set CUDA_HOME to a CUDA {driver} toolkit"
+            f"the NVIDIA driver runs CUDA {driver} at most, but {too_new[0]}; "
+            f"update the driver, or set CUDA_HOME to a CUDA {driver} toolkit"
         )
+    cause = "nvcc was not found"
+    if too_old:
+        cause = f"the kernels need CUDA {OLDEST_RELEASE} or newer, but {too_old[0]}"
+    elif home := os.environ.get("CUDA_HOME"):
+        cause = f"CUDA_HOME names {home}, which has no bin/nvcc"
     raise Unavailable(
-        "nvcc was not found; install layerzoo's `nvcc` extra (CUDA 13), "
+        f"{cause}; install layerzoo's `nvcc` extra (CUDA 13), "
         "or set CUDA_HOME to a CUDA 12 or 13 toolkit"
+    )
+
+
+def advice_on(compiler_output: str) -> str:
+    """What to do about a build that failed with this output."""
+    # The toolkit's own header knows which host compilers it takes.
+    if newest := re.search(r"gcc versions later than (\d+) are not supported", compiler_output):
+        return (
+            f"This nvcc takes g++ {newest[1]} at most. Install that and name it "
+            f"(apt install g++-{newest[1]}; export CXX=g++-{newest[1]}), or use a newer nvcc: "
+            "set CUDA_HOME to its toolkit, or unset CUDA_HOME and install layerzoo's `nvcc` extra."
+        )
+    if "unsupported clang version" in compiler_output:
+        return "This nvcc doesn't take your clang. Use g++ (export CXX=g++), or a newer nvcc."
+    return (
+        "Run `layerzoo doctor` to check the toolchain, "
+        "or set LAYERZOO_BACKEND=reference to run without native code."
     )
 
 
@@ -80,9 +112,8 @@ def find_ninja() -> str:
 
 
 def _nvcc_candidates() -> Iterator[Path]:
-    paths = [path for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin/nvcc")]
-    if home := os.environ.get("CUDA_HOME"):
-        paths.append(Path(home, "bin", "nvcc"))
+    paths = [Path(home, "bin", "nvcc")] if (home := os.environ.get("CUDA_HOME")) else []
+    paths += [path for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin/nvcc")]
     if on_path := shutil.which("nvcc"):
         paths.append(Path(on_path))
     paths.append(Path("/usr/local/cuda/bin/nvcc"))

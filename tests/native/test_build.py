@@ -1,27 +1,67 @@
 """The build and its cache, in real processes, on a library small enough to compile in a moment."""
 
-import os
 import shutil
-import signal
 import subprocess
 import sys
-import time
 import warnings
 
 import pytest
 import torch
 
-from layerzoo import native
+from layerzoo import __version__, cli, native
 from layerzoo.cli import build as build_command
 from layerzoo.cli import doctor
 from layerzoo.native import build, loader, prebuilt, sources, targets, toolchain
 from layerzoo.native.errors import Unavailable
 
+# Forks, since a process of its own for each would spend its time importing torch.
 LOAD = """
-import pathlib, sys
+import multiprocessing, pathlib, sys
 from layerzoo.native import load, sources
 sources.CSRC = pathlib.Path(sys.argv[1])
-assert load("tiny", "cpu")
+fork = multiprocessing.get_context("fork")
+racers = [fork.Process(target=load, args=("tiny", "cpu")) for _ in range(8)]
+for racer in racers:
+    racer.start()
+for racer in racers:
+    racer.join()
+assert [racer.exitcode for racer in racers] == [0] * 8
+"""
+
+END_BUILDS = """
+import multiprocessing, os, pathlib, resource, signal, sys, time
+from layerzoo.cli import main
+from layerzoo.native import sources
+sources.CSRC, started = map(pathlib.Path, sys.argv[1:])
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def runs(pid):
+    try:
+        return pathlib.Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False
+
+def wait_for(condition, failure):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, failure
+        time.sleep(0.02)
+
+for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGKILL"):
+    started.write_text("")
+    number = getattr(signal, name)
+    if signal.getsignal(number) == signal.SIG_IGN:  # as under nohup
+        signal.signal(number, signal.SIG_DFL)
+    command = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(main(["build", "--device", "cpu"]))
+    )
+    command.start()
+    wait_for(started.read_text, "no compiler started")
+    os.kill(command.pid, number)
+    command.join()
+    assert command.exitcode in (-number, 128 + number), (name, command.exitcode)
+    wait_for(lambda: not any(map(runs, started.read_text().split())), f"compilers outlive {name}")
 """
 
 
@@ -53,6 +93,13 @@ def lose_compiler(monkeypatch):
     toolchain.find_cxx.cache_clear()
 
 
+def script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
 def build_tiny():
     return build.build([loader.locate("tiny", "cpu")])[0]
 
@@ -67,32 +114,52 @@ def test_builds_once_and_again_when_a_source_changes(csrc, capsys):
     assert build_tiny() != first
 
 
-def test_a_killed_build_blocks_nobody(csrc, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_signal_ends_the_compilers_and_the_build_blocks_nobody(csrc, tmp_path, monkeypatch):
     hold, started = tmp_path / "hold", tmp_path / "started"
-    compiler = tmp_path / "compiler"
-    compiler.write_text(
-        f'#!/bin/sh\ncase "$*" in *" -c "*) touch {started}; '
+    compiler = script(
+        tmp_path / "compiler",
+        f'case "$*" in *" -c "*) echo $$ >> {started}; '
         f"while [ -e {hold} ]; do sleep 0.1; done;; esac\n"
-        f'exec {shutil.which("c++")} "$@"\n'
+        f'exec {shutil.which("c++")} "$@"',
     )
-    compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
-    command = [sys.executable, "-c", LOAD, str(csrc)]
+
+    def run(code):
+        command = [sys.executable, "-c", code, csrc, started]
+        result = subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=300)
+        assert result.returncode == 0, result.stderr
+        return result.stderr
 
     hold.touch()
-    victim = subprocess.Popen(command, start_new_session=True)
-    while not started.exists():
-        assert victim.poll() is None
-        time.sleep(0.05)
-    os.killpg(victim.pid, signal.SIGKILL)
-    victim.wait()
-    hold.unlink()
-
-    racers = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(8)]
-    messages = "".join(racer.communicate(timeout=300)[1] for racer in racers)
-    assert [racer.returncode for racer in racers] == [0] * 8, messages
-    assert messages.count("building tiny") == 1
+    try:
+        run(END_BUILDS)
+    finally:
+        hold.unlink()
+    assert run(LOAD).count("building tiny") == 1
     assert len(list((build.cache_folder() / "libraries").iterdir())) == 1
+    assert not [path for path in (build.cache_folder() / "work").iterdir() if path.is_dir()]
+
+
+def test_former_names_of_libraries_work(csrc, monkeypatch, capsys):
+    monkeypatch.setitem(sources.RENAMED, "small", "tiny")
+    assert build_command.main(["small", "tiny", "--device", "cpu"]) == 0
+    assert capsys.readouterr().out.startswith("1 libraries")
+    assert native.load("small", "cpu")
+
+
+def test_every_released_library_can_still_be_named():
+    released = """batch_norm chamfer channel_sum cross_entropy edge_list farthest_point_sample
+        feature_knn gather knn neighbor_fill neighbor_filter quadratic_loss reduce scatter
+        sinkhorn"""
+    assert set(map(sources.current_name, released.split())) <= set(sources.library_names())
+
+
+def test_a_host_compiler_too_new_for_nvcc_gets_advice(csrc):
+    complaint = "unsupported GNU version! gcc versions later than 12 are not supported!"
+    (csrc / "shared/cpu.cpp").write_text(f"#error -- {complaint}\n")
+    with pytest.raises(native.BuildError, match=r"export CXX=g\+\+-12"):
+        build_tiny()
 
 
 def test_a_failing_compiler_is_an_error_even_in_auto_mode(csrc, monkeypatch):
@@ -151,6 +218,8 @@ def test_prebuilt_cuda_must_fit_the_gpu_and_driver(csrc, tmp_path, monkeypatch, 
         ("7.0 7.5;8.0, 9.0a+PTX", "cuda13-sm75-sm80-sm90-ptx90"),
         ("sm_80", "cuda13-sm80"),
         ("12.0", "cuda13-ptx90"),
+        ("Pascal;Turing", "cuda13-sm75-ptx75"),
+        ("8.0 hopper", "cuda13-sm80-sm90-ptx90"),
     ],
 )
 def test_architecture_lists(listed, tag):
@@ -159,9 +228,43 @@ def test_architecture_lists(listed, tag):
     assert targets.CudaTarget.from_tag(tag) == target
 
 
+@pytest.mark.parametrize(
+    ("home", "pip", "driver", "outcome"),
+    [
+        ("12.4.131", "13.0.88", 13, "12.4.131"),
+        ("13.1.80", "12.9.86", 12, "12.9.86"),
+        ("11.8.89", "13.0.88", 13, "13.0.88"),
+        (None, "13.0.88", 13, "13.0.88"),
+        ("11.8.89", None, 13, "need CUDA 12 or newer, but .* is CUDA 11.8.89; install"),
+        ("11.8.89", "13.0.88", 12, "is CUDA 13.0.88; update the driver, or set CUDA_HOME"),
+        ("11.8.89", "13.0.88", 11, "runs CUDA 11 at most, and the kernels need CUDA 12"),
+        (None, None, 13, "CUDA_HOME names .*, which has no bin/nvcc"),
+    ],
+)
+def test_the_choice_of_nvcc(tmp_path, monkeypatch, home, pip, driver, outcome):
+    for folder, version in (("home", home), ("nvidia/cu13", pip)):
+        if version:
+            script(tmp_path / folder / "bin/nvcc", f"echo V{version} compute_75")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(toolchain, "driver_release", lambda: driver)
+    ours = [path for path in toolchain._nvcc_candidates() if path.is_relative_to(tmp_path)]
+    monkeypatch.setattr(toolchain, "_nvcc_candidates", lambda: ours)
+    if outcome in (home, pip):
+        assert toolchain.find_nvcc.__wrapped__().version == outcome
+    else:
+        with pytest.raises(Unavailable, match=outcome):
+            toolchain.find_nvcc.__wrapped__()
+
+
+def test_the_version_is_printed(capsys):
+    assert cli.main(["--version"]) == 0
+    assert capsys.readouterr().out == f"layerzoo {__version__}\n"
+
+
 def test_bad_settings_are_named(csrc, tmp_path, monkeypatch, capsys):
-    with pytest.raises(native.BuildError, match="can't read the GPU architecture 'Hopper'"):
-        targets.cuda_target(13, [90], "Hopper")
+    with pytest.raises(native.BuildError, match="can't read the GPU architecture 'H100'"):
+        targets.cuda_target(13, [90], "H100")
     with pytest.raises(Unavailable, match="sm_75 or newer, not sm_70"):
         targets.cuda_target(13, [90], "7.0")
     assert build_command.main(["tinny", "--device", "cpu"]) == 2
