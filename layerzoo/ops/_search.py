@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from layerzoo.ops._checks import check_floats, check_lengths, check_same_device, promote, wide_type
-from layerzoo.ops._registry import define, refuse_tangents
+from layerzoo.ops._registry import define
+from layerzoo.ops._transforms import is_transformed
 from layerzoo.ops.gather import gather_neighbors
-from layerzoo.ops.scatter import scatter_neighbors
+from layerzoo.ops.scatter import scatter_slots
 from layerzoo.reference import knn as reference
 
 # Up to here, every device rounds distances alike.
@@ -68,9 +68,8 @@ def widened(query: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
 
 def as_neighbors(query: Tensor, points: Tensor, index: Tensor, distance: Tensor) -> Neighbors:
     """The searches know nothing of autograd, so that only calls that need it pay for it."""
-    if forward_ad._current_level >= 0:
-        refuse_tangents("a neighbour's distance", query, points)
-    if (query.requires_grad or points.requires_grad) and torch.is_grad_enabled():
+    is_recorded = (query.requires_grad or points.requires_grad) and torch.is_grad_enabled()
+    if is_recorded or is_transformed():
         distance = _neighbor_distance(*widened(query, points), index, distance)
     return Neighbors(index, distance)
 
@@ -96,8 +95,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     pull = (
         2 * torch.where(filled, grad, 0).unsqueeze(3) * torch.where(filled.unsqueeze(3), offset, 0)
     )
-    pushed = scatter_neighbors(pull.flatten(1, 2), index.flatten(1).unsqueeze(2), points.shape[1])
-    return pull.sum(2), -pushed, None, None
+    return pull.sum(2), -scatter_slots(pull, index, points.shape[1]), None, None
 
 
 # Copies distances that a search has measured, and ties them to both clouds.
@@ -109,6 +107,7 @@ _neighbor_distance = define(
     fake=lambda query, points, index, squared_distance: torch.empty_like(squared_distance),
     backward=_backward,
     setup_context=_save,
+    per_cloud=True,
 )
 _neighbor_distance_backward = define(
     "neighbor_distance_backward(Tensor grad, Tensor query, Tensor points, Tensor index) "
@@ -119,4 +118,5 @@ _neighbor_distance_backward = define(
         query.new_empty(query.shape),
         points.new_empty(points.shape),
     ),
+    per_cloud=True,
 )

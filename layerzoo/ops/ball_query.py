@@ -46,4 +46,5 @@ _ball_query = define(
     library="knn",
     reference=reference.ball_query,
     fake=lambda query, points, radius, k, *_: fake_neighbors(query, k),
+    per_cloud=True,
 )

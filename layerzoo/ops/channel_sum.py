@@ -35,4 +35,5 @@ sum_channels = define(
     fake=lambda features, index, _: features.new_empty(*features.shape[:2], index.shape[1]),
     backward=_backward,
     setup_context=_save,
+    per_cloud=True,
 )

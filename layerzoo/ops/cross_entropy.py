@@ -19,6 +19,8 @@ from layerzoo.ops._checks import (
 from layerzoo.ops._registry import define, refuse_second_derivative
 from layerzoo.reference import cross_entropy as reference
 
+_CONSTANT_WEIGHT = "weight must not require grad: cross_entropy gives it no gradient"
+
 
 def cross_entropy(
     logits: Tensor,
@@ -57,7 +59,7 @@ def cross_entropy(
     if weight is not None:
         check_floats("weight", weight, logits.shape[-1])
         if weight.requires_grad and torch.is_grad_enabled():
-            raise ValueError("weight must not require grad: cross_entropy gives it no gradient")
+            raise ValueError(_CONSTANT_WEIGHT)
         if weight.dtype == torch.float64:
             logits = logits.double()
         weight = weight.to(wide_type(logits.dtype))
@@ -88,6 +90,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if ctx.needs_input_grad[2]:  # A transform hid that from the first check.
+        raise ValueError(_CONSTANT_WEIGHT)
     # Under create_graph=True autograd must see the formula, to differentiate it again.
     gradient = reference.cross_entropy_backward if torch.is_grad_enabled() else _gradient
     grad_logits = None if grad is None else gradient(grad, *ctx.saved_tensors, *ctx.options)

@@ -97,6 +97,7 @@ _sample = define(
         points, count, start if starts is None else starts, lengths
     ),
     fake=lambda points, count, *_: points.new_empty((points.shape[0], count), dtype=torch.int64),
+    per_cloud=True,
 )
 
 _sample_packed = define(

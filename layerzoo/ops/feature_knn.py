@@ -12,4 +12,5 @@ feature_knn = define(
     library="feature_knn",
     reference=reference.knn,
     fake=lambda query, points, k, *_: fake_neighbors(widen(query), k),
+    per_cloud=True,
 )

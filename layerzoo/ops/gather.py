@@ -6,7 +6,7 @@ from torch import Tensor
 
 from layerzoo.ops._checks import check_floats, check_indices, check_same_device
 from layerzoo.ops._registry import define
-from layerzoo.ops.scatter import scatter_neighbors
+from layerzoo.ops.scatter import scatter_slots
 from layerzoo.reference import gather as reference
 
 
@@ -39,7 +39,7 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     (index,) = ctx.saved_tensors
-    return scatter_neighbors(grad.flatten(1, -2), index.flatten(1).unsqueeze(2), ctx.points), None
+    return scatter_slots(grad, index, ctx.points), None
 
 
 _gather = define(
@@ -49,4 +49,5 @@ _gather = define(
     fake=lambda features, index: features.new_empty(*index.shape, features.shape[2]),
     backward=_backward,
     setup_context=_save,
+    per_cloud=True,
 )

@@ -54,4 +54,5 @@ _knn = define(
     library="knn",
     reference=reference.knn,
     fake=lambda query, points, k, *_: fake_neighbors(query, k),
+    per_cloud=True,
 )

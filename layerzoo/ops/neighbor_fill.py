@@ -74,6 +74,7 @@ _fill = define(
     fake=_fake_fill,
     backward=_fill_backward,
     setup_context=_save,
+    per_cloud=True,
 )
 _unfill = define(
     "neighbor_fill_backward(Tensor x, Tensor y, Tensor z, Tensor neighbors, SymInt points, "
@@ -83,4 +84,5 @@ _unfill = define(
     fake=_fake_unfill,
     backward=_unfill_backward,
     setup_context=_save,
+    per_cloud=True,
 )

@@ -80,6 +80,7 @@ _sum = define(
     fake=_fake_sum,
     backward=_sum_backward,
     setup_context=_save_sum,
+    per_cloud=True,
 )
 
 
@@ -108,6 +109,7 @@ _max = define(
     fake=_fake_max,
     backward=_max_backward,
     setup_context=_save_max,
+    per_cloud=True,
 )
 
 
@@ -128,4 +130,5 @@ dot_neighbors = define(
     fake=_fake_dot,
     backward=_dot_backward,
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    per_cloud=True,
 )

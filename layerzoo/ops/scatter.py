@@ -26,6 +26,13 @@ def scatter_neighbors(
     return _scatter(values, index, weights, winners, points, deterministic)
 
 
+def scatter_slots(values: Tensor, index: Tensor, points: int) -> Tensor:
+    """The adjoint of `gather_neighbors`: `values` has a row for each slot of `index`."""
+    slots = index.flatten(1).unsqueeze(2)
+    # Not `flatten`, which `is_grads_batched=True` can't do.
+    return scatter_neighbors(values.reshape(*slots.shape[:2], values.shape[-1]), slots, points)
+
+
 def _fake(
     values: Tensor,
     index: Tensor,
@@ -62,4 +69,5 @@ _scatter = define(
     fake=_fake,
     backward=_backward,
     setup_context=_save,
+    per_cloud=True,
 )

@@ -31,4 +31,5 @@ _search = define(
     library="knn",
     reference=reference.search_int32,
     fake=_fake,
+    per_cloud=True,
 )

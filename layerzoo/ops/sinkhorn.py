@@ -6,7 +6,8 @@ from torch import Tensor
 
 from layerzoo.ops._checks import as_number, as_positive
 from layerzoo.ops._pairs import checked_pair
-from layerzoo.ops._registry import define, refuse_second_derivative
+from layerzoo.ops._registry import define
+from layerzoo.ops._transforms import without_derivative
 from layerzoo.reference import sinkhorn as reference
 from layerzoo.reference.pairs import reduce_pairs
 
@@ -57,16 +58,18 @@ def _fake(x: Tensor, y: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*inputs[:2], *output[1:])
 
 
-def _backward(ctx: Any, grad: Tensor | None, *second: Tensor | None) -> tuple[Tensor | None, ...]:
-    # The saved gradients are outputs of this op, so differentiating them leads back here.
-    if any(upstream is not None for upstream in second):
-        refuse_second_derivative("sinkhorn_divergence")()
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    x, y, *gradients = ctx.saved_tensors
+    refusal = "sinkhorn_divergence can't be differentiated twice"
     x_grad, y_grad = (
-        grad[:, None, None] * gradient if needed and grad is not None else None
-        for gradient, needed in zip(ctx.saved_tensors, ctx.needs_input_grad[:2], strict=True)
+        grad.view(-1, 1, 1) * without_derivative(refusal, gradient, x, y)
+        if needed and grad is not None
+        else None
+        for gradient, needed in zip(gradients, ctx.needs_input_grad[:2], strict=True)
     )
     return x_grad, y_grad, None, None, None, None
 
@@ -79,4 +82,5 @@ _solve = define(
     fake=_fake,
     backward=_backward,
     setup_context=_save,
+    per_cloud=True,
 )

@@ -5,47 +5,9 @@ import math
 import numpy
 import pytest
 import torch
-from torch.autograd import forward_ad
+from support.calls import CALLS, CLOUD, LABELS
 
 from layerzoo import ops
-
-INDEX = torch.tensor([[[0, 2], [1, -1]]])
-CLOUD = torch.arange(12.0).view(1, 4, 3).sin()
-LABELS = torch.tensor([[0, 2, 1, 1]])
-# Each takes one (1, 4, 3) tensor.
-CALLS = {
-    "neighbor_fill": lambda x: ops.neighbor_fill(x, x, x, INDEX + 1)[0],
-    "knn": lambda x: ops.knn(CLOUD, x, 2).squared_distance,
-    "ball_query": lambda x: ops.ball_query(x, CLOUD, 100, 2).squared_distance,
-    "gather_neighbors": lambda x: ops.gather_neighbors(x, INDEX),
-    "reduce_neighbors": lambda x: ops.reduce_neighbors(x, INDEX),
-    "interpolate": lambda x: ops.interpolate(CLOUD, CLOUD, x),
-    "quadratic_loss": ops.quadratic_loss,
-    "cross_entropy": lambda x: ops.cross_entropy(x, LABELS),
-    "chamfer_distance": lambda x: ops.chamfer_distance(x, CLOUD),
-    "sinkhorn_divergence": lambda x: ops.sinkhorn_divergence(CLOUD, x),
-}
-calls = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-
-
-@calls
-def test_forward_mode_is_refused_and_never_gives_zero(call):
-    x, tangent = torch.randn(2, 1, 4, 3)
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-        torch.func.jvp(call, (x,), (tangent,))
-    expected = call(x)
-    with forward_ad.dual_level():
-        assert torch.equal(call(x), expected)
-        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-            call(forward_ad.make_dual(x, tangent))
-
-
-@calls
-def test_the_advised_jvp_agrees_with_the_gradient(call):
-    x, tangent = torch.randn(2, 1, 4, 3)
-    _, found = torch.autograd.functional.jvp(call, x, tangent)
-    (gradient,) = torch.autograd.grad(call(x.requires_grad_()).sum(), x)
-    torch.testing.assert_close(found.sum(), (gradient * tangent).sum())
 
 
 @pytest.mark.parametrize("name", ["gather_neighbors", "quadratic_loss", "sinkhorn_divergence"])

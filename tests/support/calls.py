@@ -1,0 +1,42 @@
+"""A small call of each op, as a function of one (2, 4, 3) tensor."""
+
+import torch
+
+from layerzoo import ops
+from layerzoo.ops.channel_sum import sum_channels
+
+INDEX = torch.tensor([[[0, 2], [1, -1]], [[-1, -1], [2, 2]]])
+CLOUD = torch.arange(24.0).view(2, 4, 3).square().sin()
+LABELS = torch.tensor([[0, 2, 1, 1], [1, -100, 0, 2]])
+LENGTHS = torch.tensor([4, 3])
+
+
+def like(x):
+    return CLOUD.to(x.device, x.dtype)
+
+
+def index(x):
+    return INDEX.to(x.device)
+
+
+def lengths(x):
+    return LENGTHS.to(x.device)
+
+
+CALLS = {
+    "neighbor_fill": lambda x: ops.neighbor_fill(x, like(x), x, index(x) + 1)[0],
+    "knn": lambda x: ops.knn(like(x), x, 2, lengths=lengths(x)).squared_distance,
+    "knn_of_features": lambda x: ops.knn(x.repeat(1, 1, 3), x.repeat(1, 1, 3).cos(), 2)[1],
+    "ball_query": lambda x: ops.ball_query(x, like(x), 100, 2).squared_distance,
+    "farthest_point_sample": lambda x: ops.gather_neighbors(x, ops.farthest_point_sample(x, 2)),
+    "gather_neighbors": lambda x: ops.gather_neighbors(x, index(x)),
+    "max_neighbors": lambda x: ops.reduce_neighbors(x, index(x)),
+    "mean_neighbors": lambda x: ops.reduce_neighbors(x, index(x), "mean"),
+    "sum_neighbors": lambda x: ops.reduce_neighbors(x, index(x), "sum", weights=x[:, :2, :2]),
+    "sum_channels": lambda x: sum_channels(x, index(x), x[:, :2, :2]),
+    "interpolate": lambda x: ops.interpolate(like(x), x, x),
+    "quadratic_loss": lambda x: ops.quadratic_loss(x),
+    "cross_entropy": lambda x: ops.cross_entropy(x, LABELS.to(x.device), focal_gamma=2),
+    "chamfer_distance": lambda x: ops.chamfer_distance(x, like(x), x_lengths=lengths(x)),
+    "sinkhorn_divergence": lambda x: ops.sinkhorn_divergence(like(x), x),
+}
