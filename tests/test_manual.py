@@ -10,7 +10,9 @@ from support.cli import run_cli, train
 from support.guide import ROOT, blocks
 from support.scenes import write_villages
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = sorted(
+    str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+)
 NEED_A_SET_UP = ["docs/own-data.md", "docs/own-layers.md", "docs/training.md"]
 
 
