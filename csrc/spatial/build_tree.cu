@@ -1,7 +1,7 @@
 #include <bit>
 
+#include "primitives/sort.cuh"
 #include "spatial/curve.cuh"
-#include "spatial/sort.cuh"
 #include "spatial/tree.cuh"
 
 namespace layerzoo::spatial {

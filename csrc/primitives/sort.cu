@@ -2,9 +2,9 @@
 #include <cub/device/device_radix_sort.cuh>
 
 #include "common/cuda.cuh"
-#include "spatial/sort.cuh"
+#include "primitives/sort.cuh"
 
-namespace layerzoo::spatial {
+namespace layerzoo {
 
 const int* sort_rows(uint64_t* keys, int* rows, int count, int bits, CudaRuntime& runtime) {
   cub::DoubleBuffer<uint64_t> key_halves(keys, keys + count);
@@ -19,4 +19,4 @@ const int* sort_rows(uint64_t* keys, int* rows, int count, int bits, CudaRuntime
   return row_halves.Current();
 }
 
-}  // namespace layerzoo::spatial
+}  // namespace layerzoo

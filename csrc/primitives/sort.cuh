@@ -2,10 +2,10 @@
 
 #include "common/runtime.h"
 
-namespace layerzoo::spatial {
+namespace layerzoo {
 
 // Sorts `rows` stably by the low `bits` of their keys. Both arrays hold `count` items and as many
 // spare ones after them; returns the half of `rows` in which the result lies.
 const int* sort_rows(uint64_t* keys, int* rows, int count, int bits, CudaRuntime& runtime);
 
-}  // namespace layerzoo::spatial
+}  // namespace layerzoo
