@@ -20,6 +20,7 @@ from layerzoo.ops.knn import knn
 from layerzoo.ops.neighbor_fill import neighbor_fill
 from layerzoo.ops.quadratic_loss import quadratic_loss
 from layerzoo.ops.reduce import reduce_neighbors
+from layerzoo.ops.segments import reduce_by_index, reduce_segments, softmax_by_index
 from layerzoo.ops.sinkhorn import sinkhorn_divergence
 
 __all__ = [
@@ -33,6 +34,9 @@ __all__ = [
     "knn",
     "neighbor_fill",
     "quadratic_loss",
+    "reduce_by_index",
     "reduce_neighbors",
+    "reduce_segments",
     "sinkhorn_divergence",
+    "softmax_by_index",
 ]

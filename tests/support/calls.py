@@ -9,6 +9,7 @@ INDEX = torch.tensor([[[0, 2], [1, -1]], [[-1, -1], [2, 2]]])
 CLOUD = torch.arange(24.0).view(2, 4, 3).square().sin()
 LABELS = torch.tensor([[0, 2, 1, 1], [1, -100, 0, 2]])
 LENGTHS = torch.tensor([4, 3])
+GROUPS = torch.tensor([2, 0, -1, 2, 2, 0, 3, 0])
 
 
 def like(x):
@@ -23,6 +24,10 @@ def lengths(x):
     return LENGTHS.to(x.device)
 
 
+def grouped(x):
+    return x.flatten(0, 1), GROUPS.to(x.device), 4
+
+
 CALLS = {
     "neighbor_fill": lambda x: ops.neighbor_fill(x, like(x), x, index(x) + 1)[0],
     "knn": lambda x: ops.knn(like(x), x, 2, lengths=lengths(x)).squared_distance,
@@ -34,6 +39,11 @@ CALLS = {
     "mean_neighbors": lambda x: ops.reduce_neighbors(x, index(x), "mean"),
     "sum_neighbors": lambda x: ops.reduce_neighbors(x, index(x), "sum", weights=x[:, :2, :2]),
     "sum_channels": lambda x: sum_channels(x, index(x), x[:, :2, :2]),
+    "reduce_segments": lambda x: ops.reduce_segments(
+        x.flatten(0, 1), GROUPS[[1, 0, 6]].to(x.device)
+    ),
+    "reduce_by_index": lambda x: ops.reduce_by_index(*grouped(x), "mean"),
+    "softmax_by_index": lambda x: ops.softmax_by_index(*grouped(x)),
     "interpolate": lambda x: ops.interpolate(like(x), x, x),
     "quadratic_loss": lambda x: ops.quadratic_loss(x),
     "cross_entropy": lambda x: ops.cross_entropy(x, LABELS.to(x.device), focal_gamma=2),
