@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 from support.files import assert_same_cloud, read_bytes
 
 from layerzoo import io
-from layerzoo.io import las
+from layerzoo.io.las import reading
 
 DTYPES = ["bool", "u1", "i1", "u2", "i2", "u4", "i4", "i8", "f4", "f8"]
 
@@ -77,7 +77,7 @@ def survey(path, version="1.4", point_format=7, count=50):
 @pytest.mark.parametrize("suffix", [".las", ".laz"])
 @pytest.mark.parametrize(("version", "point_format"), [("1.2", 3), ("1.4", 8)])
 def test_relabelled_las_keeps_everything_else(tmp_path, monkeypatch, suffix, version, point_format):
-    monkeypatch.setattr(las, "_BLOCK_POINTS", 16)
+    monkeypatch.setattr(reading, "BLOCK_POINTS", 16)
     before = survey(tmp_path / f"in{suffix}", version, point_format)
     cloud = io.read(tmp_path / f"in{suffix}")
     np.testing.assert_array_equal(cloud.points, before.xyz)

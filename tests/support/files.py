@@ -1,5 +1,7 @@
 """Helpers for tests that read and write point-cloud files."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -27,3 +29,10 @@ def assert_same_cloud(actual, expected, atol=0.0):
     for name, values in expected.fields.items():
         np.testing.assert_array_equal(actual.fields[name], values, err_msg=name)
     np.testing.assert_array_equal(actual.faces, expected.faces)
+
+
+def in_pieces(values, rng):
+    """Cuts equally long arrays at random places, as chunks for a copy."""
+    count = len(next(iter(values.values())))
+    cuts = [0, *np.sort(rng.integers(count + 1, size=3)), count]
+    return [{name: v[a:b] for name, v in values.items()} for a, b in pairwise(cuts)]
