@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -54,11 +55,16 @@ def test_names_signatures_and_schemas_are_pinned():
     assert public_api() == PINNED.read_text().splitlines()
 
 
-def test_the_api_page_lists_every_name_with_its_true_signature():
-    page = (PINNED.parents[1] / "docs" / "api.md").read_text()
+@pytest.mark.slow
+def test_the_reference_builds_and_describes_every_name(tmp_path):
+    pytest.importorskip("mkdocstrings", reason='needs the "docs" extra')
+    build = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    subprocess.run(build, cwd=PINNED.parents[1], check=True)
+    page = (tmp_path / "api.html").read_text()
     for module, name, value in exports():
         if not module.startswith("layerzoo.compat"):
-            assert f"`{name}`" in page or f"`{name}{signature(value)}`" in page, name
+            assert f'id="{module}.{name}"' in page, f"docs/api.md lacks {module}.{name}"
+            assert value.__doc__, f"{module}.{name} has no docstring"
 
 
 def test_imports_are_light_and_ops_registers_every_schema():

@@ -27,7 +27,7 @@ def reduce_segments(values: Tensor, offsets: Tensor, reduce: str = "max") -> Ten
     bit for bit.
 
     Args:
-        values: (P, ...).
+        values: (P, ...), with P < 2³¹ for max and min.
         offsets: (B + 1,), rising from 0. Rows past the last offset take no part.
         reduce: "max", "min", "sum" or "mean".
 
@@ -49,7 +49,7 @@ def reduce_by_index(values: Tensor, index: Tensor, count: int, reduce: str = "su
     A group without rows gives 0. A tied max or min sends its gradient to the first row.
 
     Args:
-        values: (P, ...).
+        values: (P, ...), with P < 2³¹.
         index: (P,), each row's group, in any order. A row of -1 is left out.
         count: the number of groups.
         reduce: "sum", "mean", "max" or "min".
@@ -67,7 +67,7 @@ def softmax_by_index(values: Tensor, index: Tensor, count: int) -> Tensor:
     """The softmax over the rows that share an index, in each channel.
 
     Args:
-        values: (P, ...).
+        values: (P, ...), with P < 2³¹.
         index: (P,), each row's group, in any order. A row of -1 gives 0.
         count: the number of groups.
 
