@@ -5,9 +5,11 @@ from layerzoo.nn.cross_entropy import CrossEntropyLoss
 from layerzoo.nn.cupy_pool import CupyPool
 from layerzoo.nn.edge_conv import EdgeConv
 from layerzoo.nn.feature_propagation import FeaturePropagation
+from layerzoo.nn.lovasz_loss import CrossEntropyLovaszLoss, LovaszLoss
 from layerzoo.nn.neighbor_conv import NeighborConv
 from layerzoo.nn.neighbor_fill import NeighborFill
 from layerzoo.nn.neighbor_pool import NeighborPool
+from layerzoo.nn.patch_attention import PatchAttention
 from layerzoo.nn.quadratic_loss import QuadraticLoss
 from layerzoo.nn.set_abstraction import SetAbstraction
 from layerzoo.nn.sinkhorn_loss import SinkhornLoss
@@ -15,12 +17,15 @@ from layerzoo.nn.sinkhorn_loss import SinkhornLoss
 __all__ = [
     "ChamferLoss",
     "CrossEntropyLoss",
+    "CrossEntropyLovaszLoss",
     "CupyPool",
     "EdgeConv",
     "FeaturePropagation",
+    "LovaszLoss",
     "NeighborConv",
     "NeighborFill",
     "NeighborPool",
+    "PatchAttention",
     "QuadraticLoss",
     "SetAbstraction",
     "SinkhornLoss",

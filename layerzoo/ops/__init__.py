@@ -3,6 +3,7 @@
 # Not public, but exported programs need their schemas.
 from layerzoo.ops import (  # noqa: F401
     _batch_norm,
+    _layer_norm,
     _neighbor_filter,
     channel_sum,
     edge_list,
@@ -17,14 +18,18 @@ from layerzoo.ops.farthest_point_sample import farthest_point_sample
 from layerzoo.ops.gather import gather_neighbors
 from layerzoo.ops.interpolate import interpolate
 from layerzoo.ops.knn import knn
+from layerzoo.ops.lovasz import lovasz_softmax
 from layerzoo.ops.neighbor_fill import neighbor_fill
+from layerzoo.ops.patch_attention import patch_attention
 from layerzoo.ops.quadratic_loss import quadratic_loss
 from layerzoo.ops.reduce import reduce_neighbors
 from layerzoo.ops.segments import reduce_by_index, reduce_segments, softmax_by_index
+from layerzoo.ops.serialize import Serialization, serialize
 from layerzoo.ops.sinkhorn import sinkhorn_divergence
 
 __all__ = [
     "Neighbors",
+    "Serialization",
     "ball_query",
     "chamfer_distance",
     "cross_entropy",
@@ -32,11 +37,14 @@ __all__ = [
     "gather_neighbors",
     "interpolate",
     "knn",
+    "lovasz_softmax",
     "neighbor_fill",
+    "patch_attention",
     "quadratic_loss",
     "reduce_by_index",
     "reduce_neighbors",
     "reduce_segments",
+    "serialize",
     "sinkhorn_divergence",
     "softmax_by_index",
 ]

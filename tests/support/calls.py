@@ -47,6 +47,7 @@ CALLS = {
     "interpolate": lambda x: ops.interpolate(like(x), x, x),
     "quadratic_loss": lambda x: ops.quadratic_loss(x),
     "cross_entropy": lambda x: ops.cross_entropy(x, LABELS.to(x.device), focal_gamma=2),
+    "lovasz_softmax": lambda x: ops.lovasz_softmax(x, LABELS.to(x.device)),
     "chamfer_distance": lambda x: ops.chamfer_distance(x, like(x), x_lengths=lengths(x)),
     "sinkhorn_divergence": lambda x: ops.sinkhorn_divergence(like(x), x),
 }

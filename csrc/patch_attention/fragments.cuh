@@ -1,0 +1,148 @@
+// Tensor-core products of 16 rows of a head at a time.
+//
+// In a float[4] of results, element i lies in row lane / 4 + 8 * (i / 2) and in column
+// 2 * (lane % 4) + i % 2 of its 16 x 8 block.
+#pragma once
+
+#include "common/cuda.cuh"
+
+namespace layerzoo::attention {
+
+// Values in a row of shared memory. At 48 bytes, the eight rows of a matrix meet no bank twice.
+constexpr int kStride = 24;
+
+template <int D>
+constexpr int kGroups = (D + 7) / 8;
+
+template <typename T>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, Half>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return *reinterpret_cast<const uint32_t*>(&pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return *reinterpret_cast<const uint32_t*>(&pair);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ float2 unpack_pair(uint32_t word) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return __half22float2(*reinterpret_cast<const __half2*>(&word));
+  } else {
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
+  }
+}
+
+#define LZ_MMA_8(type)                                         \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type    \
+      ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"      \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(b))
+
+#define LZ_MMA_16(type)                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])     \
+      : "r"(a0[0]), "r"(a0[1]), "r"(a1[0]), "r"(a1[1]), "r"(b0), "r"(b1))
+
+// sum += (16 x 8) (8 x 8). The host refuses the GPUs that lack the instruction.
+template <typename T>
+__device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[2], uint32_t b) {
+  if constexpr (std::is_same_v<T, Half>) {
+#if __CUDA_ARCH__ >= 750
+    LZ_MMA_8("f16");
+#endif
+  } else {
+#if __CUDA_ARCH__ >= 800
+    LZ_MMA_8("bf16");
+#endif
+  }
+}
+
+// sum += (16 x 16) (16 x 8)
+template <typename T>
+__device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a0)[2],
+                                    const uint32_t (&a1)[2], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, Half>) {
+    LZ_MMA_16("f16");
+  } else {
+    LZ_MMA_16("bf16");
+  }
+#else
+  mma<T>(sum, a0, b0);
+  mma<T>(sum, a1, b1);
+#endif
+}
+
+#undef LZ_MMA_8
+#undef LZ_MMA_16
+
+// 16 rows, as 8 x 8 matrices: words[g][h] has channels from 8 g on, of the rows from 8 h on.
+template <int D>
+struct Fragment {
+  uint32_t words[kGroups<D>][2];
+};
+
+#define LZ_LOAD_MATRICES(layout)                                                         \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(w[0][0]), "=r"(w[0][1]), "=r"(w[1][0]), "=r"(w[1][1])              \
+               : "r"(address + lane / 16 * 16)                                           \
+               : "memory");                                                              \
+  if constexpr (D > 16) {                                                                \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2" layout ".shared.b16 {%0,%1}, [%2];"     \
+                 : "=r"(w[2][0]), "=r"(w[2][1])                                          \
+                 : "r"(address + 32)                                                     \
+                 : "memory");                                                            \
+  }
+
+// Plain fragments go into `add_dots`, and transposed ones into `add_weighted`.
+template <int D, bool kTransposed = false>
+__device__ __forceinline__ Fragment<D> load_fragment(const uint16_t (*rows)[kStride]) {
+  Fragment<D> fragment;
+#if __CUDA_ARCH__ >= 750
+  auto& w = fragment.words;
+  const unsigned lane = threadIdx.x % kWarp;
+  const unsigned address = __cvta_generic_to_shared(rows[lane % 16]);
+  if constexpr (kTransposed) {
+    LZ_LOAD_MATRICES(".trans")
+  } else {
+    LZ_LOAD_MATRICES("")
+  }
+#endif
+  return fragment;
+}
+
+#undef LZ_LOAD_MATRICES
+
+// dots[h] += the dot products of `own` rows with the `other` rows from 8 h on.
+template <typename T, int D>
+__device__ __forceinline__ void add_dots(float (&dots)[2][4], const Fragment<D>& own,
+                                         const Fragment<D>& other) {
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    mma<T>(dots[h], own.words[0], own.words[1], other.words[0][h], other.words[1][h]);
+    if constexpr (D > 16) mma<T>(dots[h], own.words[2], other.words[2][h]);
+  }
+}
+
+// Results of `add_dots`, rounded to be the weights of a next product.
+template <typename T>
+__device__ __forceinline__ Fragment<16> as_weights(const float (&values)[2][4]) {
+  return {{{pack_pair<T>(values[0][0], values[0][1]), pack_pair<T>(values[0][2], values[0][3])},
+           {pack_pair<T>(values[1][0], values[1][1]), pack_pair<T>(values[1][2], values[1][3])}}};
+}
+
+// sums += weights (16 x 16) times the `other` rows.
+template <typename T, int D>
+__device__ __forceinline__ void add_weighted(float (&sums)[kGroups<D>][4],
+                                             const Fragment<16>& weights,
+                                             const Fragment<D>& other) {
+#pragma unroll
+  for (int g = 0; g < kGroups<D>; ++g) {
+    mma<T>(sums[g], weights.words[0], weights.words[1], other.words[g][0], other.words[g][1]);
+  }
+}
+
+}  // namespace layerzoo::attention
