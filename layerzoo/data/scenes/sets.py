@@ -1,16 +1,21 @@
 """Scenes as the trainer takes them: random crops to train on, whole scenes to evaluate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from layerzoo.data.scenes.cache import CachedScene, Labels
 from layerzoo.data.scenes.classes import class_indices
 from layerzoo.data.scenes.grid import CROP_CELLS
+from layerzoo.data.scenes.pieces import voxel_probabilities
 from layerzoo.data.scenes.preprocessing import Preprocessing
 from layerzoo.data.scenes.scene import Scene
-from layerzoo.data.sets import IGNORE, StreamedSet
+from layerzoo.data.sets import IGNORE, StreamedSet, as_batch
+
+_POINTS_AT_ONCE = 2**20
 
 
 class Crops(StreamedSet):
@@ -72,6 +77,22 @@ class WholeScene:
     scene: Scene
     labels: Labels
     preprocessing: Preprocessing
+
+    def predictions(
+        self, model: Callable[..., Tensor], device: torch.device
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Points (1, n, 3), logits and labels of the labelled points of the file, in parts."""
+        probabilities = voxel_probabilities(model, self.scene, self.preprocessing, device)
+        logits = probabilities.clamp_(min=torch.finfo(torch.float32).tiny).log_()
+        for start in range(0, len(self.scene.voxel_of_point), _POINTS_AT_ONCE):
+            rows = slice(start, start + _POINTS_AT_ONCE)
+            voxels = self.scene.voxel_of_point[rows].astype(np.int64)
+            truth = class_indices(self.labels.point_codes[rows], self.preprocessing.classes)
+            counted = (voxels >= 0) & (truth != IGNORE)
+            if counted.any():
+                voxels, truth = voxels[counted], truth[counted]
+                part = as_batch(self.scene.points[voxels][None], truth[None]).to(device)
+                yield part.points, logits[torch.from_numpy(voxels).to(device)][None], part.labels
 
 
 class WholeScenes(Sequence[WholeScene]):
