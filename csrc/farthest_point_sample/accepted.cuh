@@ -40,7 +40,7 @@ __device__ void write_in_order(const Accepted<Real>* samples, int accepted,
     }
     const int place = begin + warp_sum(before, kLanes);
     if (item % kLanes == 0 && item / kLanes < accepted && place < cloud.count) {
-      cloud.index[place] = key.index;
+      cloud.index[place] = cloud.first_index + key.index;
     }
   }
   for (int64_t place = accepted + thread; place < cloud.count; place += threads) {

@@ -1,16 +1,19 @@
 #include "common/torch.h"
 #include "farthest_point_sample/farthest_point_sample.h"
+#include "packed/binding.h"
 
 namespace layerzoo {
 namespace {
 
 Tensor run(Call& call, const Tensor& points, const Batch& batch, int64_t start,
-           const std::optional<Tensor>& starts, const Sizes& index_sizes, const Batch& samples) {
+           const std::optional<Tensor>& starts, const Sizes& index_sizes, const Batch& samples,
+           bool as_rows = false) {
   require(points.scalar_type() == wide_type(points), "float32 or float64 points");
   require(!starts || sizes_of(*starts) == Sizes{batch.clouds}, "starts of shape (B,)");
   require(samples.capacity >= 0 && batch.capacity >= 0, "sizes of 0 or more");
   require(batch.capacity <= kLongestCloudToSample, "clouds of at most two billion points");
   Tensor index = call.empty(index_sizes, ScalarType::Long);
+  if (as_rows && samples.starts) torch::stable::fill_(index, -1);  // the counts may leave room
   farthest_point_sample({.dtype = dtype_of(points),
                          .points = call.input(points),
                          .dimensions = static_cast<int>(sizes_of(points).back()),
@@ -18,7 +21,8 @@ Tensor run(Call& call, const Tensor& points, const Batch& batch, int64_t start,
                          .start = start,
                          .starts = call.indices(starts),
                          .index = output<int64_t>(index),
-                         .samples = samples},
+                         .samples = samples,
+                         .as_rows = as_rows},
                         call);
   return index;
 }
@@ -40,11 +44,24 @@ Tensor sample_packed(Tensor points, Tensor offsets, Tensor sample_offsets, int64
              {total}, call.packed_batch(total, sample_offsets, total));
 }
 
+// `count` is that of each cloud or, with `sample_offsets`, the room for all samples.
+Tensor sample_rows(Tensor points, Tensor offsets, int64_t count,
+                   std::optional<Tensor> sample_offsets, int64_t start,
+                   std::optional<Tensor> starts) {
+  Call call(points);
+  const Batch batch = checked_batch(call, points, offsets);
+  const Batch samples = sample_offsets ? call.packed_batch(count, *sample_offsets, count)
+                                       : Batch{batch.clouds, count, batch.clouds * count};
+  require(samples.clouds == batch.clouds, "as many sample_offsets as offsets");
+  return run(call, points, batch, start, starts, {samples.rows}, samples, true);
+}
+
 }  // namespace
 
 LZ_REGISTER(library) {
   library.impl("farthest_point_sample", TORCH_BOX(&sample_padded));
   library.impl("farthest_point_sample_packed", TORCH_BOX(&sample_packed));
+  library.impl("farthest_point_sample_rows", TORCH_BOX(&sample_rows));
 }
 
 }  // namespace layerzoo

@@ -2,6 +2,7 @@
 // knows its farthest point, so that a sample visits only the boxes in which it can lower a
 // distance.
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <vector>
 
@@ -49,7 +50,7 @@ struct alignas(64) Keys {
 template <typename Real>
 class BoxTree {
  public:
-  BoxTree(const Real* points, int dimensions, const std::vector<PlacedPoint>& order)
+  BoxTree(const Real* points, int dimensions, const std::vector<PlacedPoint<Real>>& order)
       : points_(points),
         dimensions_(dimensions),
         stored_axes_(std::max(dimensions, 3)),
@@ -87,7 +88,7 @@ class BoxTree {
     }
   };
 
-  void fill_leaf(size_t leaf, std::span<const PlacedPoint> order) {
+  void fill_leaf(size_t leaf, std::span<const PlacedPoint<Real>> order) {
     const int size = std::min<size_t>(order.size(), kLeaf);
     Column* columns = &coordinates_[leaf * stored_axes_];
     for (int i = 0; i < size; ++i) {
@@ -175,22 +176,17 @@ class BoxTree {
   Real near_[3] = {};  // the sample's first three axes
 };
 
-// The finite points, placed relative to the first of them so that float32 tells float64 ones apart.
+// The finite points, halved so that no difference of two overflows.
 template <typename Real>
-std::vector<PlacedPoint> valid_points(const CloudToSample<Real>& cloud, int dimensions) {
-  constexpr Real kLimit = std::numeric_limits<float>::max();
-  std::vector<PlacedPoint> valid;
+std::vector<PlacedPoint<Real>> valid_points(const CloudToSample<Real>& cloud, int dimensions) {
+  std::vector<PlacedPoint<Real>> valid;
   valid.reserve(cloud.length);
-  const Real* origin = nullptr;
   for (int64_t i = 0; i < cloud.length; ++i) {
     const Real* point = cloud.points + i * dimensions;
     if (!is_finite_point(point, dimensions)) continue;
-    if (valid.empty()) origin = point;
-    PlacedPoint& placed = valid.emplace_back();
+    PlacedPoint<Real>& placed = valid.emplace_back();
     placed.index = i;
-    for (int axis = 0; axis < std::min(dimensions, 3); ++axis) {
-      placed.axes[axis] = std::clamp(point[axis] - origin[axis], -kLimit, kLimit);
-    }
+    for (int axis = 0; axis < std::min(dimensions, 3); ++axis) placed.axes[axis] = point[axis] / 2;
   }
   return valid;
 }
@@ -198,15 +194,15 @@ std::vector<PlacedPoint> valid_points(const CloudToSample<Real>& cloud, int dime
 template <typename Real>
 void sample_cloud(const CloudToSample<Real>& cloud, int dimensions) {
   std::fill_n(cloud.index, cloud.count, -1);
-  std::vector<PlacedPoint> valid = valid_points(cloud, dimensions);
+  std::vector<PlacedPoint<Real>> valid = valid_points(cloud, dimensions);
   const int64_t steps = std::min<int64_t>(cloud.count, valid.size());
   if (steps == 0) return;
   const uint32_t start = has_valid_start(cloud, dimensions) ? cloud.start : valid[0].index;
   std::vector<bool> available(cloud.length);
-  for (const PlacedPoint& point : valid) available[point.index] = true;
+  for (const auto& point : valid) available[point.index] = true;
   if (steps >= kWorthOrdering) {
-    std::vector<PlacedPoint> spare(valid.size());
-    order_in_space(valid, spare, kLeaf / 2);
+    std::vector<PlacedPoint<Real>> spare(valid.size());
+    order_in_space<Real>(valid, spare, kLeaf / 2);
   }
 
   // A sample's distance falls to 0 like that of its duplicates, which all tie once the rest is
@@ -214,21 +210,23 @@ void sample_cloud(const CloudToSample<Real>& cloud, int dimensions) {
   BoxTree<Real> tree(cloud.points, dimensions, valid);
   int64_t step = 0;
   for (Key<Real> next{kInfiniteBits<Real>, start}; step < steps && next.distance > 0; ++step) {
-    cloud.index[step] = next.index;
+    cloud.index[step] = cloud.first_index + next.index;
     available[next.index] = false;
     next = tree.add_sample(next.index);
   }
   for (int i = 0; step < steps; ++i) {
-    if (available[i]) cloud.index[step++] = i;
+    if (available[i]) cloud.index[step++] = cloud.first_index + i;
   }
 }
 
 }  // namespace
 
 void farthest_point_sample(const Sampling& sampling, CpuRuntime& runtime) {
-  const int64_t grain = grain_for(64 * sampling.batch.capacity);
-  runtime.parallel_for(sampling.batch.clouds, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t b = begin; b < end; ++b) {
+  const int64_t grain = grain_for(64 * typical_length(sampling.batch)),
+                clouds = sampling.batch.clouds;
+  std::atomic<int64_t> next = 0;  // Clouds differ in length, so each thread takes the next one.
+  runtime.parallel_for(clouds, grain, [&](int64_t, int64_t) {
+    for (int64_t b; (b = next++) < clouds;) {
       if (sampling.dtype == DType::kFloat64) {
         sample_cloud(sampling.cloud<double>(b), sampling.dimensions);
       } else {

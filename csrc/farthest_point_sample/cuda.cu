@@ -9,7 +9,9 @@ namespace {
 // measuring every pair costs less than the sort, as timed on an H200 with LiDAR clouds.
 const int* spatial_order(const Sampling& sampling, CudaRuntime& runtime) {
   const Batch& batch = sampling.batch;
-  const double pairs = static_cast<double>(batch.capacity) * sampling.samples.rows;
+  // One cloud of a packed batch may hold nearly all its rows.
+  const double length = std::max<double>(typical_length(batch), batch.capacity / 100.0);
+  const double pairs = length * sampling.samples.rows;
   if (pairs < 5e8 || sampling.dimensions == 0 || sampling.dimensions > kMaxSearchDimensions ||
       batch.rows > kMaxSearchRows) {
     return nullptr;
@@ -26,13 +28,21 @@ const int* spatial_order(const Sampling& sampling, CudaRuntime& runtime) {
 }
 
 template <typename Real>
-void sample_in_rounds(const Sampling& sampling, int shortest, CudaRuntime& runtime) {
+void sample_in_rounds(const Sampling& sampling, int64_t shortest, CudaRuntime& runtime) {
   const int* order = spatial_order(sampling, runtime);
-  if (sampling.dimensions <= 3) {
-    in_rounds::run<Real, SpatialPoint<Real>>(sampling, shortest, order, runtime);
-  } else {
-    in_rounds::run<Real, FeaturePoint<Real>>(sampling, shortest, order, runtime);
-  }
+  const auto run = [&](in_rounds::Lengths lengths) {
+    if (lengths.shortest > lengths.longest) return;
+    if (sampling.dimensions <= 3) {
+      in_rounds::run<Real, SpatialPoint<Real>>(sampling, lengths, order, runtime);
+    } else {
+      in_rounds::run<Real, FeaturePoint<Real>>(sampling, lengths, order, runtime);
+    }
+  };
+  // Clouds near the mean length share the GPU. A much longer one gets all of it, after them.
+  const int64_t capacity = sampling.batch.capacity, typical = typical_length(sampling.batch);
+  const int64_t usual = std::min(4 * typical, capacity);
+  run({shortest, usual, std::max(typical, shortest)});
+  run({std::max(usual + 1, shortest), capacity, capacity});
 }
 
 }  // namespace

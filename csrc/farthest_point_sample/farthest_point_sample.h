@@ -4,8 +4,8 @@
 // gives the same indices. No index repeats, and a point that is not finite is never a sample.
 #pragma once
 
-#include "common/batch.h"
 #include "common/runtime.h"
+#include "packed/layout.h"
 
 namespace layerzoo {
 
@@ -17,6 +17,7 @@ struct CloudToSample {
   int64_t start;  // as the caller gave it: it may be no valid point
   int64_t* index;
   int64_t count;
+  int64_t first_index;  // what is added to each index that is written
 };
 
 struct Sampling {
@@ -26,15 +27,20 @@ struct Sampling {
   Batch batch;         // its clouds lie in order and don't overlap
   int64_t start;       // of every cloud, unless there are
   Indices starts;      // (B,)
-  int64_t* index;      // (samples.rows,): local to the cloud, and -1 once it runs out of points
+  int64_t* index;      // (samples.rows,): -1 once a cloud runs out of points
   Batch samples;       // each cloud's part of `index`
+  bool as_rows;        // indices count from the batch's first row, not from the cloud's
 
   template <typename Real>
   LZ_INLINE CloudToSample<Real> cloud(int64_t b) const {
     const int length = static_cast<int>(batch.length(b));
     const int64_t count = samples.length(b);
-    return {static_cast<const Real*>(points) + batch.start(b) * dimensions, length,
-            starts ? starts[b] : start, index + samples.start(b), count};
+    return {static_cast<const Real*>(points) + batch.start(b) * dimensions,
+            length,
+            starts ? starts[b] : start,
+            index + samples.start(b),
+            count,
+            as_rows ? batch.start(b) : 0};
   }
 };
 

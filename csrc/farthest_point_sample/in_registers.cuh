@@ -61,12 +61,8 @@ __device__ __forceinline__ Key<float> farthest(const int (&distance)[kPoints],
 }
 
 template <int kWarps, int kPoints>
-__global__ __launch_bounds__(kWarps* kWarp) void sample(Sampling sampling) {
+__device__ __forceinline__ void sample_cloud(const CloudToSample<float>& cloud, int dimensions) {
   auto& shared = pinned_shared<Shared<kWarps, kPoints>>();
-  const auto cloud = sampling.cloud<float>(blockIdx.x);
-  const int dimensions = sampling.dimensions;
-  if (cloud.length > kMaxLength) return;
-
   float point[kPoints][3];
   int distance[kPoints];
 #pragma unroll
@@ -100,7 +96,7 @@ __global__ __launch_bounds__(kWarps* kWarp) void sample(Sampling sampling) {
     next = farthest(distance, shared.offers[step % 2]);
   }
   for (int row = threadIdx.x; row < cloud.length; row += kWarps * kWarp) {
-    if (shared.turn[row] >= 0) cloud.index[shared.turn[row]] = row;
+    if (shared.turn[row] >= 0) cloud.index[shared.turn[row]] = cloud.first_index + row;
   }
 
   // Only duplicates are left, and they tie.
@@ -109,10 +105,28 @@ __global__ __launch_bounds__(kWarps* kWarp) void sample(Sampling sampling) {
     const bool keep = shared.turn[first + threadIdx.x] == kUntaken;
     const unsigned kept = __ballot_sync(kAllLanes, keep);
     const int slot = step + lanes_before(kept);
-    if (keep && slot < steps) cloud.index[slot] = first + threadIdx.x;
+    if (keep && slot < steps) cloud.index[slot] = cloud.first_index + first + threadIdx.x;
     step += __popc(kept);
   }
   for (int64_t slot = step + threadIdx.x; slot < cloud.count; slot += kWarp) cloud.index[slot] = -1;
+}
+
+template <int kWarps, int kPoints>
+__global__ __launch_bounds__(kWarps* kWarp) void sample(Sampling sampling) {
+  const auto cloud = sampling.cloud<float>(blockIdx.x);
+  if (cloud.length <= kMaxLength) sample_cloud<kWarps, kPoints>(cloud, sampling.dimensions);
+}
+
+// Where only the device knows the lengths, each block picks its own size. Spare warps leave.
+static __global__ __launch_bounds__(8 * kWarp) void sample_by_length(Sampling sampling) {
+  const auto cloud = sampling.cloud<float>(blockIdx.x);
+  if (cloud.length <= 1024) {
+    if (threadIdx.x < 4 * kWarp) sample_cloud<4, 8>(cloud, sampling.dimensions);
+  } else if (cloud.length <= 2048) {
+    sample_cloud<8, 8>(cloud, sampling.dimensions);
+  } else if (cloud.length <= kMaxLength) {
+    sample_cloud<8, 16>(cloud, sampling.dimensions);
+  }
 }
 
 // Leaves out the clouds that are longer than kMaxLength.
@@ -126,6 +140,10 @@ inline void run(const Sampling& sampling, CudaRuntime& runtime) {
   if (length <= 256) return with.operator()<4, 2>();
   if (length <= 512) return with.operator()<4, 4>();
   if (length <= 1024) return with.operator()<4, 8>();
+  if (typical_length(sampling.batch) < length) {
+    const Grid grid{sampling.batch.clouds, 8 * kWarp, sizeof(Shared<8, 16>)};
+    return launch(sample_by_length, grid, runtime, sampling);
+  }
   if (length <= 2048) return with.operator()<8, 8>();
   with.operator()<8, 16>();
 }

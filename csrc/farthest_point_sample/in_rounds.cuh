@@ -56,7 +56,8 @@ class Team {
     for (int bin = threadIdx.x; bin < Bins::kCount; bin += kThreads) shared_.histogram[bin] = 0;
     for (int64_t b = team_; b < sampling_.batch.clouds; b += space_.teams) {
       cloud_ = sampling_.cloud<Real>(b);
-      if (cloud_.length < space_.shortest || cloud_.count == 0) continue;
+      if (cloud_.length < space_.shortest || cloud_.length > space_.longest || cloud_.count == 0)
+        continue;
       const int64_t first_row = sampling_.batch.start(b);
       coordinates_ = space_.coordinates + first_row * sampling_.dimensions;
       keys_ = space_.keys + first_row;
@@ -412,10 +413,9 @@ __global__ __launch_bounds__(kThreads,
   Team<Real, Point>(sampling, space, shared).sample_own_clouds();
 }
 
-// Samples the clouds of `shortest` points or more.
 template <typename Real, typename Point>
-void run(Sampling sampling, int shortest, const int* order, CudaRuntime& runtime) {
-  Workspace<Real> space = make_workspace<Real, Point>(sampling, shortest, order, runtime);
+void run(Sampling sampling, Lengths lengths, const int* order, CudaRuntime& runtime) {
+  Workspace<Real> space = make_workspace<Real, Point>(sampling, lengths, order, runtime);
   void* arguments[] = {&sampling, &space};
   check_cuda(cudaLaunchCooperativeKernel(reinterpret_cast<void*>(sample<Real, Point>),
                                          space.teams * space.team_size, kThreads, arguments, 0,

@@ -11,18 +11,22 @@
 
 namespace layerzoo {
 
+template <typename Real>
 struct PlacedPoint {
-  std::array<float, 3> axes;
+  std::array<Real, 3> axes;
   uint32_t index;
 };
 
+constexpr double kShortestSide = 1e-300;  // whose cells still have a finite reciprocal
+
 // Sorts by the cells of a grid over the points' box, along a Z curve, and then each cell that holds
 // more than `enough` points by a grid of its own. So outliers and dense spots cost a pass each.
-inline void order_in_space(std::span<PlacedPoint> points, std::span<PlacedPoint> spare,
-                           size_t enough) {
+template <typename Real>
+void order_in_space(std::span<PlacedPoint<Real>> points, std::span<PlacedPoint<Real>> spare,
+                    size_t enough) {
   if (points.size() <= enough) return;
-  std::array<float, 3> low = points[0].axes, high = low;
-  for (const PlacedPoint& point : points) {
+  std::array<Real, 3> low = points[0].axes, high = low;
+  for (const auto& point : points) {
     for (int axis = 0; axis < 3; ++axis) {
       low[axis] = std::min(low[axis], point.axes[axis]);
       high[axis] = std::max(high[axis], point.axes[axis]);
@@ -34,7 +38,7 @@ inline void order_in_space(std::span<PlacedPoint> points, std::span<PlacedPoint>
   std::array<double, 3> side;
   std::array<std::vector<uint16_t>, 3> codes{{{0}, {0}, {0}}};
   for (int axis = 0; axis < 3; ++axis) side[axis] = double{high[axis]} - low[axis];
-  if (*std::ranges::max_element(side) == 0) return;
+  if (*std::ranges::max_element(side) < kShortestSide) return;
   for (int bit = bits - 1; bit >= 0; --bit) {
     const int axis = std::ranges::max_element(side) - side.begin();
     side[axis] /= 2;
@@ -43,7 +47,9 @@ inline void order_in_space(std::span<PlacedPoint> points, std::span<PlacedPoint>
     for (size_t i = code.size(); i-- > 0;) code[i] = code[i / 2] | (i % 2) << bit;
   }
   std::array<double, 3> scale;
-  for (int axis = 0; axis < 3; ++axis) scale[axis] = side[axis] > 0 ? 0.9999 / side[axis] : 0;
+  for (int axis = 0; axis < 3; ++axis) {
+    scale[axis] = codes[axis].size() > 1 ? 0.9999 / side[axis] : 0;
+  }
 
   std::vector<uint16_t> cells(points.size());
   std::vector<uint32_t> ends(size_t{1} << bits);

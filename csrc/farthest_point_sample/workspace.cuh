@@ -23,12 +23,18 @@ struct TeamCounters {
   alignas(128) unsigned arrivals;
 };
 
+// The lengths of the clouds that one launch samples. The others are another's.
+struct Lengths {
+  int64_t shortest, longest;
+  int64_t expected;  // which the teams are sized for
+};
+
 template <typename Real>
 struct Workspace {
   int teams;
   int team_size;  // blocks
   int window;     // points
-  int shortest;   // shorter clouds are another kernel's
+  int shortest, longest;
 
   // By row of the batch. A cloud's coordinates are (D, length).
   const int* order;  // rows, each cloud's in the order in which to chunk them; null: as given
@@ -46,13 +52,13 @@ struct Workspace {
 };
 
 template <typename Real, typename Point>
-Workspace<Real> make_workspace(const Sampling& sampling, int shortest, const int* order,
+Workspace<Real> make_workspace(const Sampling& sampling, Lengths lengths, const int* order,
                                CudaRuntime& runtime) {
-  const int64_t rows = sampling.batch.rows, length = std::max<int64_t>(sampling.batch.capacity, 1);
+  const int64_t rows = sampling.batch.rows, length = std::max<int64_t>(lengths.expected, 1);
   const int64_t blocks = multiprocessors();
-  // As many teams as there can be clouds of full length, so that none of those waits for another.
+  // As many teams as there can be clouds of that length, so that none of those waits for another.
   const int64_t teams =
-      std::clamp<int64_t>(rows / length, 1, std::min(blocks, sampling.batch.clouds));
+      std::clamp<int64_t>((rows + length / 2) / length, 1, std::min(blocks, sampling.batch.clouds));
   const int team_size = std::min(blocks / teams, ceil_div(length, 4 * kChunkOf<Point>));
   // Judging costs the window's square. The factors were timed on an H200 with LiDAR clouds.
   const int window = std::min({Point::kMaxWindow, static_cast<int>(160 * std::sqrt(team_size)),
@@ -62,7 +68,8 @@ Workspace<Real> make_workspace(const Sampling& sampling, int shortest, const int
       .teams = static_cast<int>(teams),
       .team_size = team_size,
       .window = window,
-      .shortest = shortest,
+      .shortest = static_cast<int>(lengths.shortest),
+      .longest = static_cast<int>(lengths.longest),
       .order = order,
       .coordinates = runtime.scratch<Real>(rows * sampling.dimensions),
       .keys = runtime.scratch<Key<Real>>(rows),

@@ -1,22 +1,23 @@
 #include "common/torch.h"
 #include "feature_knn/feature_knn.h"
+#include "packed/binding.h"
 
 namespace layerzoo {
 namespace {
 
-std::tuple<Tensor, Tensor> search(Tensor query, Tensor points, int64_t k,
-                                  std::optional<Tensor> query_lengths,
-                                  std::optional<Tensor> lengths, bool exclude_self) {
-  Call call(query);
-  const Batch query_batch = call.padded_batch(query, query_lengths, "query_lengths");
-  const Batch point_batch = call.padded_batch(points, lengths);
-  require(query.scalar_type() == points.scalar_type() && query.size(0) == points.size(0) &&
-              query.size(2) == points.size(2),
+using Pair = std::tuple<Tensor, Tensor>;
+
+Pair run(Call& call, const Tensor& query, const Tensor& points, const Batch& query_batch,
+         const Batch& point_batch, int64_t k, bool exclude_self) {
+  Sizes sizes = sizes_of(query);
+  const int64_t dimensions = sizes.back();
+  require(query.scalar_type() == points.scalar_type() && query_batch.clouds == point_batch.clouds &&
+              dimensions == sizes_of(points).back(),
           "query and points of one dtype, batch size and width");
   require(k >= 0, "k of 0 or more");
-  require(std::max({query.size(1), points.size(1), points.size(2)}) <= 2'000'000'000,
+  require(std::max({query_batch.capacity, point_batch.capacity, dimensions}) <= 2'000'000'000,
           "clouds of at most two billion points");
-  const Sizes sizes{query.size(0), query.size(1), k};
+  sizes.back() = k;
   Tensor index = call.empty(sizes, ScalarType::Long),
          distance = call.empty(sizes, wide_type(query));
   if (index.numel() == 0) return {index, distance};
@@ -31,7 +32,7 @@ std::tuple<Tensor, Tensor> search(Tensor query, Tensor points, int64_t k,
                .points = is_self ? query_data : call.input(points),
                .query_batch = query_batch,
                .point_batch = point_batch,
-               .dimensions = static_cast<int>(query.size(2)),
+               .dimensions = static_cast<int>(dimensions),
                .k = k,
                .exclude_self = exclude_self,
                .index = output<int64_t>(index),
@@ -40,8 +41,26 @@ std::tuple<Tensor, Tensor> search(Tensor query, Tensor points, int64_t k,
   return {index, distance};
 }
 
+Pair search_padded(Tensor query, Tensor points, int64_t k, std::optional<Tensor> query_lengths,
+                   std::optional<Tensor> lengths, bool exclude_self) {
+  Call call(query);
+  const Batch query_batch = call.padded_batch(query, query_lengths, "query_lengths");
+  return run(call, query, points, query_batch, call.padded_batch(points, lengths), k, exclude_self);
+}
+
+Pair search_rows(Tensor query, Tensor points, Tensor query_offsets, Tensor offsets, int64_t k,
+                 bool exclude_self) {
+  Call call(query);
+  const auto [query_batch, batch] =
+      checked_search_batches(call, query, points, query_offsets, offsets);
+  return run(call, query, points, query_batch, batch, k, exclude_self);
+}
+
 }  // namespace
 
-LZ_REGISTER(library) { library.impl("feature_knn", TORCH_BOX(&search)); }
+LZ_REGISTER(library) {
+  library.impl("feature_knn", TORCH_BOX(&search_padded));
+  library.impl("feature_knn_rows", TORCH_BOX(&search_rows));
+}
 
 }  // namespace layerzoo

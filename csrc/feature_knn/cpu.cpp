@@ -93,17 +93,18 @@ class Selector {
   std::vector<std::pair<Real, int32_t>> found_;
 };
 
-// (B, panels, D, kPanel); the last panel of a cloud is filled up with zeros.
+// (panels, D, kPanel); the last panel of a cloud is filled up with zeros.
 template <typename T>
 const Wide<T>* make_panels(const FeatureKnn& search, CpuRuntime& runtime) {
   using Real = Wide<T>;
   const Batch& batch = search.point_batch;
-  const int64_t panels = ceil_div(batch.capacity, kPanel<Real>);
+  const int64_t panels = tile_count(batch, kPanel<Real>);
   const int64_t size = int64_t{kPanel<Real>} * search.dimensions;
-  Real* memory = runtime.scratch<Real>(batch.clouds * panels * size);
-  runtime.parallel_for(batch.clouds * panels, grain_for(size), [&](int64_t begin, int64_t end) {
+  Real* memory = runtime.scratch<Real>(panels * size);
+  runtime.parallel_for(panels, grain_for(size), [&](int64_t begin, int64_t end) {
     for (int64_t panel = begin; panel < end; ++panel) {
-      const int64_t cloud = panel / panels, first = panel % panels * kPanel<Real>;
+      const auto [cloud, own_panel] = locate_tile(batch, panel, kPanel<Real>);
+      const int64_t first = own_panel * kPanel<Real>;
       const int64_t count = std::min<int64_t>(kPanel<Real>, batch.length(cloud) - first);
       if (count < kPanel<Real>) std::fill_n(memory + panel * size, size, 0);
       for (int64_t i = 0; i < count; ++i) {
@@ -123,32 +124,35 @@ void search_all(const FeatureKnn& search, CpuRuntime& runtime) {
   using Real = Wide<T>;
   const Batch& batch = search.query_batch;
   const int64_t dimensions = search.dimensions, k = search.k;
-  const int64_t stride = round_up(search.point_batch.capacity, kPanel<Real>);
-  const int64_t blocks = ceil_div(batch.capacity, kBlock);
   const Real* panels = make_panels<T>(search, runtime);
 
-  const int64_t grain = grain_for(stride * dimensions);
-  runtime.parallel_for(batch.clouds * blocks, grain, [&](int64_t begin, int64_t end) {
+  const int64_t grain = grain_for(typical_length(search.point_batch) * dimensions);
+  runtime.parallel_for(tile_count(batch, kBlock), grain, [&](int64_t begin, int64_t end) {
     std::vector<Real> queries(kBlock * dimensions);
-    std::vector<Real> distances(std::min<int64_t>(kBlock, round_up(batch.capacity, kTogether)) *
-                                stride);
+    std::vector<Real> distances;
     Selector<Real> select;
     for (int64_t block = begin; block < end; ++block) {
-      const int64_t cloud = block / blocks, first = block % blocks * kBlock;
+      const auto [cloud, own_block] = locate_tile(batch, block, kBlock);
+      const int64_t first = own_block * kBlock, room = room_of(batch, cloud);
+      if (first >= room) continue;
       const int64_t length = search.point_batch.length(cloud), row = batch.start(cloud) + first;
       const int64_t count = std::min<int64_t>(kBlock, batch.length(cloud) - first);
       int64_t* index = search.index + row * k;
       Real* distance = static_cast<Real*>(search.distance) + row * k;
-      const int64_t slots = std::min<int64_t>(kBlock, batch.capacity - first) * k;
+      const int64_t slots = std::min<int64_t>(kBlock, room - first) * k;
       std::fill_n(index, slots, -1);
       std::fill_n(distance, slots, std::numeric_limits<Real>::infinity());
 
       if (count <= 0) continue;
+      const int64_t stride = round_up(length, kPanel<Real>);
+      const int64_t first_point =
+          first_tile(search.point_batch, cloud, kPanel<Real>) * kPanel<Real>;
+      distances.resize(std::max<size_t>(distances.size(), round_up(count, kTogether) * stride));
       std::copy_n(static_cast<const T*>(search.query) + row * dimensions, count * dimensions,
                   queries.begin());
       for (int64_t point = 0; point < length; point += kPanel<Real>) {
         for (int64_t i = 0; i < count; i += kTogether) {
-          measure(queries.data() + i * dimensions, panels + (cloud * stride + point) * dimensions,
+          measure(queries.data() + i * dimensions, panels + (first_point + point) * dimensions,
                   dimensions, &distances[i * stride + point], stride);
         }
       }
@@ -159,6 +163,8 @@ void search_all(const FeatureKnn& search, CpuRuntime& runtime) {
         }
         select(own, length, k, index + i * k, distance + i * k);
       }
+      const int64_t first_index = search.first_index(cloud);
+      for (int64_t slot = 0; slot < slots; ++slot) index[slot] += index[slot] < 0 ? 0 : first_index;
     }
   });
 }

@@ -91,7 +91,12 @@ class NearestList {
     size_ += kWarp;
   }
 
-  __device__ void finish() const { store(lane(), head_); }
+  __device__ void finish(int64_t first_index) const {
+    store(lane(), head_);
+    for (int64_t slot = lane(); first_index > 0 && slot < k_; slot += kWarp) {
+      if (index_[slot] >= 0) index_[slot] += first_index;
+    }
+  }
 
  private:
   __device__ static int lane() { return threadIdx.x % kWarp; }
@@ -132,7 +137,8 @@ __device__ __forceinline__ void rank_query(const FeatureKnn& search, const Short
   const int* listed = nullptr;
   int count = 0;
   if (own_row < search.query_batch.length(cloud)) {
-    const int64_t list = cloud * lists.slots + slot_of_row(own_row);
+    const int64_t list =
+        first_tile(search.query_batch, cloud, kTile) * kTile + slot_of_row(own_row);
     if (lists.sizes && (count = lists.sizes[list]) <= lists.capacity) {
       listed = lists.rows + list * lists.capacity;
     } else {
@@ -150,19 +156,20 @@ __device__ __forceinline__ void rank_query(const FeatureKnn& search, const Short
     nearest.insert(row >= 0 && distance < INFINITY ? Neighbor<Real>{distance, row}
                                                    : Neighbor<Real>{});
   }
-  nearest.finish();
+  nearest.finish(search.first_index(cloud));
 }
 
 // A block fills a multiprocessor and takes consecutive queries, whose cloud so stays in its cache.
 template <typename T, int kWidth>
 __global__ __launch_bounds__(kThreads, 1) void rank_exactly(FeatureKnn search, Shortlists lists,
                                                             int64_t queries_per_block) {
-  const int64_t capacity = search.query_batch.capacity, begin = blockIdx.x * queries_per_block;
-  const int64_t end = min(begin + queries_per_block, search.query_batch.rows);
-  int64_t cloud = begin / capacity;
+  const Batch& batch = search.query_batch;
+  const int64_t begin = blockIdx.x * queries_per_block;
+  const int64_t end = min(begin + queries_per_block, batch.rows);
+  int64_t cloud = locate_row(batch, begin).cloud;
   for (int64_t query = begin + uniform_warp(); query < end; query += blockDim.x / kWarp) {
-    while (query >= (cloud + 1) * capacity) ++cloud;
-    rank_query<T, kWidth>(search, lists, cloud, query - cloud * capacity);
+    while (query >= batch.start(cloud + 1)) ++cloud;
+    rank_query<T, kWidth>(search, lists, cloud, query - batch.start(cloud));
   }
 }
 
@@ -171,11 +178,11 @@ __global__ __launch_bounds__(kThreads, 1) void rank_exactly(FeatureKnn search, S
 void feature_knn(const FeatureKnn& search, CudaRuntime& runtime) {
   dispatch(search.dtype, [&]<typename T>() {
     const Shortlists lists = make_shortlists<T>(search, runtime);
-    const bool is_packed = search.dimensions % kPackWidth<T> == 0 && is_aligned(search.query, 16) &&
-                           is_aligned(search.points, 16);
+    const bool loads_packs = search.dimensions % kPackWidth<T> == 0 &&
+                             is_aligned(search.query, 16) && is_aligned(search.points, 16);
     const int64_t queries = search.query_batch.rows;
     const int64_t per_block = ceil_div(queries, multiprocessors());
-    launch(is_packed ? rank_exactly<T, kPackWidth<T>> : rank_exactly<T, 1>,
+    launch(loads_packs ? rank_exactly<T, kPackWidth<T>> : rank_exactly<T, 1>,
            {ceil_div(queries, per_block), kThreads}, runtime, search, lists, per_block);
   });
 }

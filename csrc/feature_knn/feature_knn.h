@@ -4,21 +4,26 @@
 // distance that is not finite is none. An empty slot has index -1 and an infinite distance.
 #pragma once
 
-#include "common/batch.h"
 #include "common/runtime.h"
+#include "packed/layout.h"
 
 namespace layerzoo {
 
 struct FeatureKnn {
   DType dtype;
-  const void* query;   // (B, M, D)
-  const void* points;  // (B, N, D)
-  Batch query_batch, point_batch;
+  const void* query;               // (query_batch.rows, D)
+  const void* points;              // (point_batch.rows, D)
+  Batch query_batch, point_batch;  // both padded, or both packed
   int dimensions;
   int64_t k;
   bool exclude_self;  // point i is no neighbour of query i
-  int64_t* index;     // (B, M, k)
-  void* distance;     // (B, M, k), of the widened type
+  int64_t* index;     // (query_batch.rows, k)
+  void* distance;     // (query_batch.rows, k), of the widened type
+
+  // What is added to a cloud's own indices: those of a packed batch are its rows.
+  LZ_INLINE int64_t first_index(int64_t cloud) const {
+    return is_packed(point_batch) ? point_batch.start(cloud) : 0;
+  }
 };
 
 void feature_knn(const FeatureKnn& search, CpuRuntime& runtime);

@@ -10,11 +10,11 @@
 
 namespace layerzoo {
 
+// One for each slot of the queries' sketch.
 struct Shortlists {
-  int64_t slots = 0;     // queries per cloud, in the order of their sketch
   int capacity = 0;      // a longer list stands for the whole cloud
-  int* sizes = nullptr;  // (B, slots); null if every query searches the whole cloud
-  int* rows = nullptr;   // (B, slots, capacity)
+  int* sizes = nullptr;  // (slots,); null if every query searches the whole cloud
+  int* rows = nullptr;   // (slots, capacity)
 };
 
 namespace shortlist {
@@ -149,14 +149,16 @@ __global__ __launch_bounds__(kWarps* kWarp, 2) void select(Batch query_batch, Ba
   const int lane = threadIdx.x % kWarp;
   const int warp = uniform_warp();
   const int64_t first_query = (int64_t{blockIdx.x} * kWarps + warp) * kWarp;
-  const int64_t cloud = first_query / queries.slots;
-  const int first_slot = first_query - cloud * queries.slots;
-  if (cloud >= query_batch.clouds || (first_slot & -kTile) >= query_batch.length(cloud)) return;
+  const int64_t query_tile = first_query / kTile;
+  if (query_tile >= tile_count(query_batch, kTile)) return;
+  const Located located = locate_tile(query_batch, query_tile, kTile);
+  const int64_t cloud = located.cloud, point_tile = first_tile(point_batch, cloud, kTile);
+  if (located.index * kTile >= query_batch.length(cloud)) return;
   const Operands operands{
-      queries.as_queries + queries.first_fragment(cloud, first_slot / kTile) +
-          first_slot % kTile / kGroup * kWarp + lane,
-      points.as_points + points.first_fragment(cloud, 0) + lane,
-      reinterpret_cast<const float2*>(points.energies + cloud * points.slots) + lane % 4,
+      queries.as_queries + queries.first_fragment(query_tile) +
+          first_query % kTile / kGroup * kWarp + lane,
+      points.as_points + points.first_fragment(point_tile) + lane,
+      reinterpret_cast<const float2*>(points.energies + point_tile * kTile) + lane % 4,
       points.chunks, static_cast<int>(ceil_div(point_batch.length(cloud), kTile))};
 
   float threshold[kRows];
@@ -209,14 +211,15 @@ Shortlists make_shortlists(const FeatureKnn& search, CudaRuntime& runtime) {
   const auto frame = make_frame<T>(search, runtime);
   const bool is_self = search.query == search.points &&
                        query_batch.capacity == point_batch.capacity &&
+                       query_batch.starts.data == point_batch.starts.data &&
                        query_batch.lengths.data == point_batch.lengths.data;
   const Sketch points =
       make_sketch<T>(search, is_self ? Role::kBoth : Role::kPoints, frame, runtime);
   const Sketch queries = is_self ? points : make_sketch<T>(search, Role::kQueries, frame, runtime);
 
-  const int64_t count = query_batch.clouds * queries.slots;
+  const int64_t count = tile_count(query_batch, kTile) * kTile;
   int* memory = runtime.scratch<int>(count * (1 + capacity));
-  const Shortlists lists{queries.slots, static_cast<int>(capacity), memory, memory + count};
+  const Shortlists lists{static_cast<int>(capacity), memory, memory + count};
   launch(shortlist::select, thread_per_item(count, shortlist::kWarps * kWarp), runtime, query_batch,
          point_batch, queries, points, static_cast<int>(wanted), lists);
   return lists;

@@ -25,18 +25,15 @@ __device__ __forceinline__ int slot_of_row(int row) {
   return (row & -kTile) | ((row - rotation(row / kTile)) & (kTile - 1));
 }
 
-// Fragments are (B, tiles, chunks, groups, lanes), in the order in which the tensor cores take
+// Fragments are (tiles, chunks, groups, lanes), in the order in which the tensor cores take
 // their registers. As points, lane 4g + t has 8 axes of its group's point g. As queries, each two
 // groups are interleaved, and the first of them holds the first 4 axes of both.
 struct Sketch {
-  int64_t slots;                  // per cloud: whole tiles
   int chunks;                     // per point
   uint4 *as_points, *as_queries;  // either may be null
-  float* energies;  // (B, slots): half the squared norm, or not finite if the point is left out
+  float* energies;  // (tiles, kTile): half the squared norm, or not finite if the point is left out
 
-  __device__ int64_t first_fragment(int64_t cloud, int tile) const {
-    return (cloud * (slots / kTile) + tile) * chunks * kFragments;
-  }
+  __device__ int64_t first_fragment(int64_t tile) const { return tile * chunks * kFragments; }
 };
 
 template <typename Real>
@@ -98,13 +95,13 @@ __global__ void choose_frame(FeatureKnn search, Frame<Wide<T>> frame) {
 // A block per tile, a warp per two groups. A point that overflows float16 is left out, like one
 // that is not finite: the queries that could need it are found out and searched in full.
 template <typename T>
-__global__ void draw_sketch(const T* points, Batch batch, int dimensions, bool is_packed,
+__global__ void draw_sketch(const T* points, Batch batch, int dimensions, bool loads_packs,
                             Frame<Wide<T>> frame, Sketch sketch) {
   using Real = Wide<T>;
   constexpr int kAxes = kChunk * kGroup / kWarp;  // per lane
-  const unsigned tiles = sketch.slots / kTile;
-  const int64_t cloud = blockIdx.x / tiles, length = batch.length(cloud);
-  const int tile = blockIdx.x % tiles, lane = threadIdx.x % kWarp, group = threadIdx.x / kWarp * 2;
+  const Located located = locate_tile(batch, blockIdx.x, kTile);
+  const int64_t cloud = located.cloud, length = batch.length(cloud);
+  const int tile = located.index, lane = threadIdx.x % kWarp, group = threadIdx.x / kWarp * 2;
   const int slot = tile * kTile + group * kGroup + lane / 4;
   const int rows[2] = {row_in_slot(slot), row_in_slot(slot + kGroup)};
   const Real* centre = frame.centres + cloud * dimensions;
@@ -112,7 +109,7 @@ __global__ void draw_sketch(const T* points, Batch batch, int dimensions, bool i
   points += batch.start(cloud) * dimensions;
 
   const auto load = [&]<typename Value>(const Value* values, int first, bool exists) {
-    if (is_packed && exists && first < dimensions) return load_pack<kAxes>(values + first);
+    if (loads_packs && exists && first < dimensions) return load_pack<kAxes>(values + first);
     Pack<Value, kAxes> loaded;
 #pragma unroll
     for (int i = 0; i < kAxes; ++i) {
@@ -142,7 +139,7 @@ __global__ void draw_sketch(const T* points, Batch batch, int dimensions, bool i
     }
     const auto [upper, lower] = fragments;
     const int64_t place =
-        sketch.first_fragment(cloud, tile) + int64_t{chunk} * kFragments + group * kWarp + lane;
+        sketch.first_fragment(blockIdx.x) + int64_t{chunk} * kFragments + group * kWarp + lane;
     if (sketch.as_points) {
       sketch.as_points[place] = upper;
       sketch.as_points[place + kWarp] = lower;
@@ -155,7 +152,7 @@ __global__ void draw_sketch(const T* points, Batch batch, int dimensions, bool i
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const float norm = warp_sum(norms[i], 4);
-    float& energy = sketch.energies[cloud * sketch.slots + slot + i * kGroup];
+    float& energy = sketch.energies[int64_t{blockIdx.x} * kTile + slot % kTile + i * kGroup];
     if (lane % 4 == 0) energy = rows[i] < length ? norm / 2 : INFINITY;
   }
 }
@@ -176,16 +173,16 @@ Sketch make_sketch(const FeatureKnn& search, Role role, const Frame<Wide<T>>& fr
                    CudaRuntime& runtime) {
   const Batch& batch = role == Role::kQueries ? search.query_batch : search.point_batch;
   const void* points = role == Role::kQueries ? search.query : search.points;
-  const int64_t slots = round_up(batch.capacity, kTile), tiles = batch.clouds * slots / kTile;
+  const int64_t tiles = tile_count(batch, kTile);
   const int chunks = round_up(ceil_div(search.dimensions, kChunk), kChunksAtOnce);
   const auto fragments_unless = [&](Role other) {
     return role == other ? nullptr : runtime.scratch<uint4>(tiles * chunks * kFragments);
   };
-  const Sketch sketch{slots, chunks, fragments_unless(Role::kQueries),
-                      fragments_unless(Role::kPoints), runtime.scratch<float>(tiles * kTile)};
-  const bool is_packed = search.dimensions % 8 == 0 && is_aligned(points, 16);
+  const Sketch sketch{chunks, fragments_unless(Role::kQueries), fragments_unless(Role::kPoints),
+                      runtime.scratch<float>(tiles * kTile)};
+  const bool loads_packs = search.dimensions % 8 == 0 && is_aligned(points, 16);
   launch(draw_sketch<T>, {tiles, kFragments / 2}, runtime, static_cast<const T*>(points), batch,
-         search.dimensions, is_packed, frame, sketch);
+         search.dimensions, loads_packs, frame, sketch);
   return sketch;
 }
 

@@ -150,12 +150,12 @@ class CloudSearch {
   CloudSearch(const Search& search, int64_t cloud, const CpuRuntime& runtime)
       : search_(search),
         first_row_(search.query_batch.start(cloud)),
+        start_(search.batch.start(cloud)),
         queries_(search.query_batch.length(cloud)),
         length_(search.batch.length(cloud)),
         k_(std::min<int64_t>(search.k, length_)),
         query_(static_cast<const T*>(search.query) + first_row_ * search.dimensions),
-        points_(static_cast<const T*>(search.points) +
-                search.batch.start(cloud) * search.dimensions),
+        points_(static_cast<const T*>(search.points) + start_ * search.dimensions),
         squared_radius_(search.squared_radius<T>()),
         farthest_inside_(squared_radius_ > 0 ? std::nextafter(squared_radius_, T{0}) : -1) {
     if (prefers_tree(search, queries_, length_)) {
@@ -206,6 +206,7 @@ class CloudSearch {
           found = select<true>(query, best, index, distance);
         }
       }
+      for (int slot = 0; search_.as_rows && slot < found; ++slot) index[slot] += start_;
       std::fill(index + found, index + search_.k, -1);
       std::fill(distance + found, distance + search_.k, kInfinity<T>);
     }
@@ -255,7 +256,7 @@ class CloudSearch {
   }
 
   const Search& search_;
-  int64_t first_row_, queries_;
+  int64_t first_row_, start_, queries_;
   int length_, k_;
   const T *query_, *points_;
   T squared_radius_, farthest_inside_;

@@ -9,8 +9,13 @@ namespace {
 // Where building a tree starts to pay, on an H200 with clouds of scanned objects.
 bool prefers_tree(const Search& search) {
   if (search.method != SearchMethod::kAuto) return search.method == SearchMethod::kTree;
-  const int64_t length = search.batch.capacity;
-  return length > 16384 || (length > 2048 && search.query_batch.rows * length > (1 << 28));
+  const int64_t length = typical_length(search.batch), queries = search.query_batch.rows;
+  // One cloud of a packed batch may hold nearly all its rows; its scan must stay near a
+  // millisecond.
+  if (length < search.batch.capacity && queries * search.batch.capacity > int64_t{1} << 32) {
+    return true;
+  }
+  return length > 16384 || (length > 2048 && queries * length > (1 << 28));
 }
 
 template <typename T, int D, bool kByIndex>
@@ -28,11 +33,11 @@ __global__ void __launch_bounds__(kThreads)
 // Six blocks a multiprocessor leave registers enough for a tile.
 __global__ void __launch_bounds__(kThreads, 6)
     search_by_tiles(const __grid_constant__ Search search, int queries_per_block,
-                    int groups_per_cloud, const PointGroup* groups) {
+                    const PointGroup* groups) {
   __shared__ int queues[kWarps][kWarp];
   for_each_query<float, 3>(
       search, queries_per_block, nullptr, [&](Query<float, 3>& query, int warp) {
-        const PointGroup* cloud = groups + int64_t{query.cloud} * groups_per_cloud;
+        const PointGroup* cloud = groups + first_tile(search.batch, query.cloud, PointGroup::kSize);
         query.select<false>({}, [&](auto& best) { scan_tiles(cloud, query, queues[warp], best); });
       });
 }
@@ -64,19 +69,17 @@ void search_clouds(const Search& search, CudaRuntime& runtime) {
   if (search.query_batch.rows == 0 || search.k == 0) return;
   const int per_block = queries_per_block(search.query_batch.rows);
   const Grid grid{ceil_div(search.query_batch.rows, per_block), kThreads};
-  // Tiles are a padded copy, so they don't suit a packed batch with a few long clouds.
-  const bool fits_tiles =
-      batch.capacity > PointGroup::kSize && batch.clouds * batch.capacity <= 4 * batch.rows;
+  // Each cloud's last group is padded, so groups don't suit a batch of very short clouds.
+  const int64_t group_count = tile_count(batch, PointGroup::kSize);
+  const bool fits_tiles = typical_length(batch) > PointGroup::kSize;
   if (batch.rows > 0 && prefers_tree(search)) {
     const Tree<T, D> tree = build_tree<T, D>(search, runtime);
     launch(search.by_index ? search_by_tree<T, D, true> : search_by_tree<T, D, false>, grid,
            runtime, search, per_block, tree, search.queries_are_points() ? tree.order : nullptr);
   } else if (std::is_same_v<T, float> && D == 3 && !search.by_index && fits_tiles) {
-    const int per_cloud = ceil_div(batch.capacity, PointGroup::kSize);
-    auto* groups = runtime.scratch<PointGroup>(batch.clouds * per_cloud);
-    launch(make_groups, {batch.clouds * per_cloud, PointGroup::kSize}, runtime, search, per_cloud,
-           groups);
-    launch(search_by_tiles, grid, runtime, search, per_block, per_cloud, groups);
+    auto* groups = runtime.scratch<PointGroup>(group_count);
+    launch(make_groups, {group_count, PointGroup::kSize}, runtime, search, groups);
+    launch(search_by_tiles, grid, runtime, search, per_block, groups);
   } else {
     launch(search.by_index ? search_by_scan<T, D, true> : search_by_scan<T, D, false>, grid,
            runtime, search, per_block);

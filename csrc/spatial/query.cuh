@@ -134,7 +134,7 @@ class Query : public QueryFacts<T, D> {
  private:
   template <typename Slot>
   __device__ void write(Slot slot, int index, T distance) const {
-    this->index[slot] = index;
+    this->index[slot] = search_.as_rows && index >= 0 ? index + this->start : index;
     this->distance[slot] = distance;
   }
 

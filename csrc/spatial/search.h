@@ -33,8 +33,9 @@ struct Search {
   double radius = std::numeric_limits<double>::infinity();
   bool by_index = false;
   bool exclude_self = false;  // query i of a cloud skips its point i
+  bool as_rows = false;       // indices count from the batch's first row, not from the cloud's
   SearchMethod method = SearchMethod::kAuto;
-  int64_t* index;          // (query_batch.rows, k), local to the cloud
+  int64_t* index;          // (query_batch.rows, k)
   void* squared_distance;  // (query_batch.rows, k)
 
   template <typename T>

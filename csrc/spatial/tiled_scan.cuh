@@ -18,12 +18,12 @@ struct PointGroup {
 };
 
 // A block per group, and a thread per point.
-static __global__ void make_groups(Search search, int groups_per_cloud, PointGroup* groups) {
+static __global__ void make_groups(Search search, PointGroup* groups) {
   using P = Point<float, 3>;
-  const int cloud = blockIdx.x / groups_per_cloud;
-  const int index = blockIdx.x % groups_per_cloud * PointGroup::kSize + threadIdx.x;
+  const auto [cloud, group] = locate_tile(search.batch, blockIdx.x, PointGroup::kSize);
+  const int64_t index = group * PointGroup::kSize + threadIdx.x;
   P point = P::at(kInfinity<float>);
-  if (index < search.batch.length(cloud)) {
+  if (index >= 0 && index < search.batch.length(cloud)) {
     const auto* points = static_cast<const float*>(search.points);
     point = P::read(points, search.batch.start(cloud) + index, search.dimensions);
   }

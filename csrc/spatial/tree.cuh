@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/cuda.cuh"
+#include "packed/layout.h"
 #include "spatial/point.h"
 #include "spatial/search.h"
 
@@ -46,18 +47,6 @@ LZ_INLINE int box_count(int length, int level) { return ((length - 1) >> bits_of
 // partly filled box, so no prefix sum over the lengths is needed.
 LZ_INLINE uint32_t first_box(int start, int cloud, int level) {
   return static_cast<uint32_t>(start >> bits_of(level)) + cloud;
-}
-
-// The last cloud for which first(cloud) <= position, or 0.
-template <typename First>
-__device__ __forceinline__ int find_cloud(const Batch& batch, int64_t position,
-                                          const First& first) {
-  int low = 0;
-  for (int high = batch.clouds; high - low > 1;) {
-    const int middle = low + (high - low) / 2;
-    (first(middle) <= position ? low : high) = middle;
-  }
-  return low;
 }
 
 __device__ __forceinline__ int cloud_of_row(const Batch& batch, int row) {

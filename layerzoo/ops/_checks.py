@@ -70,7 +70,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def as_count(name: str, value: int, lowest: int = 0) -> int:
+def as_count(name: str, value: int | Tensor, lowest: int = 0) -> int:
     """Takes Python's, NumPy's and torch.compile's integers."""
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         value = _as_index(name, value)

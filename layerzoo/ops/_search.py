@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layerzoo.ops._checks import check_floats, check_lengths, check_same_device, promote, wide_type
+from layerzoo.ops._packed import check_offsets
 from layerzoo.ops._registry import define
 from layerzoo.ops._transforms import is_transformed
 from layerzoo.ops.gather import gather_neighbors
@@ -20,10 +21,10 @@ class Neighbors(NamedTuple):
     """The result of a search. An empty slot has index -1 and distance inf."""
 
     index: Tensor  # type: ignore[assignment]  # hides tuple.index
-    """(B, M, k), int64, local to each cloud."""
+    """(B, M, k) int64, local to each cloud; in a packed batch (Q, k), rows of the batch."""
 
     squared_distance: Tensor
-    """(B, M, k), differentiable in both clouds."""
+    """Of the same shape, and differentiable in both clouds."""
 
 
 def checked_clouds(
@@ -45,16 +46,58 @@ def checked_clouds(
     return query, points
 
 
+def checked_packed_clouds(
+    query: Tensor, points: Tensor, query_offsets: Tensor | None, offsets: Tensor | None
+) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]:
+    """Both batches in one dtype, and the offsets of both, or None for a single cloud."""
+    check_floats("query", query, "Q", "D")
+    if query.shape[1] == 0:
+        raise ValueError(f"query must have at least one coordinate, got {tuple(query.shape)}")
+    if points is not query:
+        check_floats("points", points, "P", query.shape[1])
+    bounds = None
+    if offsets is not None:
+        check_offsets("offsets", offsets)
+        if query_offsets is not None:
+            check_offsets("query_offsets", query_offsets, offsets)
+        elif query.shape[0] != points.shape[0]:
+            raise ValueError(
+                "query_offsets are needed unless the queries are the points, "
+                f"got {query.shape[0]} queries and {points.shape[0]} points"
+            )
+        bounds = (offsets if query_offsets is None else query_offsets, offsets)
+    elif query_offsets is not None:
+        raise ValueError("query_offsets need offsets, which say where each cloud's points are")
+    check_same_device(query=query, points=points, query_offsets=query_offsets, offsets=offsets)
+    if points.dtype != query.dtype:
+        query, points = promote(query, points)
+    return query, points, bounds
+
+
+def as_batches_of_one(query: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Still one tensor if they were."""
+    batch = points.unsqueeze(0)
+    return (batch if query is points else query.unsqueeze(0)), batch
+
+
+def of_only_cloud(found: Neighbors) -> Neighbors:
+    return Neighbors(found.index.squeeze(0), found.squared_distance.squeeze(0))
+
+
 def checked_spatial_clouds(
     query: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Both clouds as the searches in up to eight dimensions take them."""
     query, points = widened(*checked_clouds(query, points, query_lengths, lengths))
-    if points.shape[2] > MAX_SPATIAL_DIMENSIONS:
-        raise ValueError(
-            f"points must have at most {MAX_SPATIAL_DIMENSIONS} coordinates, got {points.shape[2]}"
-        )
+    check_spatial(points)
     return query, points
+
+
+def check_spatial(points: Tensor) -> None:
+    if points.shape[-1] > MAX_SPATIAL_DIMENSIONS:
+        raise ValueError(
+            f"points must have at most {MAX_SPATIAL_DIMENSIONS} coordinates, got {points.shape[-1]}"
+        )
 
 
 def widened(query: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,9 +112,13 @@ def widened(query: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
 def as_neighbors(query: Tensor, points: Tensor, index: Tensor, distance: Tensor) -> Neighbors:
     """The searches know nothing of autograd, so that only calls that need it pay for it."""
     is_recorded = (query.requires_grad or points.requires_grad) and torch.is_grad_enabled()
-    if is_recorded or is_transformed():
-        distance = _neighbor_distance(*widened(query, points), index, distance)
-    return Neighbors(index, distance)
+    if not (is_recorded or is_transformed()):
+        return Neighbors(index, distance)
+    if index.dim() == 3:
+        return Neighbors(index, _neighbor_distance(*widened(query, points), index, distance))
+    # Indices are rows of a packed batch, which makes it one cloud from here on.
+    as_one = (tensor.unsqueeze(0) for tensor in (*widened(query, points), index, distance))
+    return Neighbors(index, _neighbor_distance(*as_one).squeeze(0))
 
 
 def fake_neighbors(query: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -98,11 +145,19 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return pull.sum(2), -scatter_slots(pull, index, points.shape[1]), None, None
 
 
+# knn and ball_query in a packed batch, for up to eight dimensions.
+search_rows = define(
+    "search_rows(Tensor query, Tensor points, Tensor query_offsets, Tensor offsets, float radius, "
+    'SymInt k, bool by_index, bool exclude_self, str method="auto") -> (Tensor, Tensor)',
+    library="neighbor_search",
+    reference=reference.search_rows,
+    fake=lambda query, points, query_offsets, offsets, radius, k, *_: fake_neighbors(query, k),
+)
 # Copies distances that a search has measured, and ties them to both clouds.
 _neighbor_distance = define(
     "neighbor_distance(Tensor query, Tensor points, Tensor index, Tensor squared_distance) "
     "-> Tensor",
-    library="knn",
+    library="neighbor_search",
     reference=reference.neighbor_distance,
     fake=lambda query, points, index, squared_distance: torch.empty_like(squared_distance),
     backward=_backward,
@@ -112,7 +167,7 @@ _neighbor_distance = define(
 _neighbor_distance_backward = define(
     "neighbor_distance_backward(Tensor grad, Tensor query, Tensor points, Tensor index) "
     "-> (Tensor, Tensor)",
-    library="knn",
+    library="neighbor_search",
     reference=reference.neighbor_distance_backward,
     fake=lambda grad, query, points, index: (
         query.new_empty(query.shape),

@@ -14,3 +14,10 @@ feature_knn = define(
     fake=lambda query, points, k, *_: fake_neighbors(widen(query), k),
     per_cloud=True,
 )
+feature_knn_rows = define(
+    "feature_knn_rows(Tensor query, Tensor points, Tensor query_offsets, Tensor offsets, SymInt k, "
+    "bool exclude_self) -> (Tensor, Tensor)",
+    library="feature_knn",
+    reference=reference.feature_knn_rows,
+    fake=lambda query, points, query_offsets, offsets, k, _: fake_neighbors(widen(query), k),
+)

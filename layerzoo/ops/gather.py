@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from layerzoo.ops._checks import check_floats, check_indices, check_same_device
+from layerzoo.ops._packed import is_packed
 from layerzoo.ops._registry import define
 from layerzoo.ops.scatter import scatter_slots
 from layerzoo.reference import gather as reference
@@ -14,12 +15,20 @@ def gather_neighbors(features: Tensor, index: Tensor) -> Tensor:
     """Picks rows of `features`; an empty slot (-1) gives zeros and gets no gradient.
 
     Args:
-        features: (B, N, C).
-        index: (B, M) or (B, M, K).
+        features: (B, N, C), or packed (P, C).
+        index: (B, M) or (B, M, K); for packed features (Q,) or (Q, K).
 
     Returns:
-        (B, M, C) or (B, M, K, C).
+        The shape of `index`, and then C.
     """
+    if is_packed(features):
+        check_indices("index", index)
+        if index.dim() not in (1, 2):
+            raise ValueError(
+                f"index must have shape (Q,) or (Q, K) for features of shape (P, C), "
+                f"got {tuple(index.shape)}"
+            )
+        return gather_neighbors(features.unsqueeze(0), index.unsqueeze(0)).squeeze(0)
     check_floats("features", features, "B", "N", "C")
     check_indices("index", index)
     clouds = features.shape[0]

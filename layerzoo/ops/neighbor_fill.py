@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layerzoo.ops._checks import check_floats, check_indices, check_same_device, promote
+from layerzoo.ops._packed import is_packed
 from layerzoo.ops._registry import define
 from layerzoo.reference import neighbor_fill as reference
 
@@ -18,13 +19,19 @@ def neighbor_fill(x: Tensor, y: Tensor, z: Tensor, neighbors: Tensor) -> Maps:
     `nx[b, :, i*K + j] = x[b, :, neighbors[b, i, j] - 1]`, and likewise for `y` and `z`.
 
     Args:
-        x, y, z: (B, C, N), each with its own C.
-        neighbors: (B, M, K), 1-based. A slot of 0 or less is empty and is filled with zeros, so
-            `knn(...).index + 1` fits.
+        x, y, z: (B, C, N), or packed (C, P), each with its own C.
+        neighbors: (B, M, K), or (Q, K), 1-based. A slot of 0 or less is empty and is filled with
+            zeros, so `knn(...).index + 1` fits.
 
     Returns:
-        `(nx, ny, nz)`, each (B, C, M*K).
+        `(nx, ny, nz)`, each (B, C, M*K), or (C, Q*K).
     """
+    if is_packed(x):
+        check_floats("y", y, "C", x.shape[1])
+        check_floats("z", z, "C", x.shape[1])
+        check_indices("neighbors", neighbors, "Q", "K")
+        nx, ny, nz = neighbor_fill(*(tensor.unsqueeze(0) for tensor in (x, y, z, neighbors)))
+        return nx.squeeze(0), ny.squeeze(0), nz.squeeze(0)
     check_floats("x", x, "B", "C", "N")
     clouds, _, points = x.shape
     check_floats("y", y, clouds, "C", points)

@@ -13,6 +13,7 @@ from layerzoo.ops._checks import (
     promote,
     wide_type,
 )
+from layerzoo.ops._packed import is_packed
 from layerzoo.ops._registry import define
 from layerzoo.ops.scatter import scatter_neighbors
 from layerzoo.reference import reduce as reference
@@ -27,14 +28,21 @@ def reduce_neighbors(
     to the first slot.
 
     Args:
-        features: (B, N, C).
-        index: (B, M, K).
+        features: (B, N, C), or packed (P, C).
+        index: (B, M, K), or (Q, K).
         reduce: "max", "min", "sum" or "mean".
-        weights: (B, M, K), for "sum"; differentiable.
+        weights: of the shape of `index`, for "sum"; differentiable.
 
     Returns:
-        (B, M, C).
+        (B, M, C), or (Q, C).
     """
+    if is_packed(features):
+        check_indices("index", index, "Q", "K")
+        if weights is not None:
+            check_floats("weights", weights, *index.shape)
+            weights = weights.unsqueeze(0)
+        as_one = features.unsqueeze(0), index.unsqueeze(0)
+        return reduce_neighbors(*as_one, reduce, weights=weights).squeeze(0)
     check_floats("features", features, "B", "N", "C")
     check_indices("index", index, features.shape[0], "M", "K")
     check_choice("reduce", reduce, ("max", "min", "sum", "mean"))

@@ -28,7 +28,7 @@ def _fake(query: Tensor, points: Tensor, radius: float, k: int, *_: bool) -> tup
 _search = define(
     "search_int32(Tensor query, Tensor points, float radius, SymInt k, bool by_index, bool root) "
     "-> (Tensor index, Tensor distance, Tensor narrow)",
-    library="knn",
+    library="neighbor_search",
     reference=reference.search_int32,
     fake=_fake,
     per_cloud=True,

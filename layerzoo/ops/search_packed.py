@@ -65,7 +65,7 @@ _search_packed = define(
     "search_packed(Tensor query, Tensor points, Tensor query_offsets, Tensor offsets, "
     "SymInt max_length, float radius, SymInt k, bool by_index, bool exclude_self, "
     'str method="auto") -> (Tensor, Tensor)',
-    library="knn",
+    library="neighbor_search",
     reference=reference.search_packed,
     fake=lambda query, points, query_offsets, offsets, max_length, radius, k, *_: fake_neighbors(
         query, k

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layerzoo.reference.common import check_range, widen
+from layerzoo.reference.packed import as_rows, cloud_slices
 
 
 def farthest_point_sample(
@@ -47,4 +48,24 @@ def farthest_point_sample_packed(
     for (begin, end), (first, last), cloud_start in spans:
         cloud = points[None, begin:end]
         index[first:last] = farthest_point_sample(cloud, last - first, cloud_start)[0]
+    return index
+
+
+def farthest_point_sample_rows(
+    points: Tensor,
+    offsets: Tensor,
+    count: int,
+    sample_offsets: Tensor | None,
+    start: int,
+    starts: Tensor | None,
+) -> Tensor:
+    """Rows of the batch. `count` is each cloud's or, with `sample_offsets`, the room for all."""
+    clouds = cloud_slices("offsets", offsets, len(points))
+    if sample_offsets is None:
+        sample_offsets, count = torch.arange(len(offsets)) * count, len(clouds) * count
+    index = farthest_point_sample_packed(
+        points, offsets, sample_offsets, count, start if starts is None else starts
+    )
+    for cloud, (first, last) in zip(clouds, pairwise(sample_offsets.tolist()), strict=True):
+        index[first:last] = as_rows(index[first:last], cloud.start)
     return index

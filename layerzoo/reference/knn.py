@@ -8,6 +8,7 @@ from torch import Tensor
 
 from layerzoo.reference.common import check_range, widen
 from layerzoo.reference.gather import gather_neighbors
+from layerzoo.reference.packed import as_rows, cloud_slices
 
 Pair = tuple[Tensor, Tensor]
 
@@ -82,6 +83,39 @@ def search_packed(
     return index, distance
 
 
+def search_rows(
+    query: Tensor,
+    points: Tensor,
+    query_offsets: Tensor,
+    offsets: Tensor,
+    radius: float,
+    k: int,
+    by_index: bool,
+    exclude_self: bool,
+    method: str = "auto",
+) -> Pair:
+    clouds = cloud_slices("offsets", offsets, len(points))
+    query_clouds = cloud_slices("query_offsets", query_offsets, len(query))
+    index = query.new_empty((len(query), k), dtype=torch.int64)
+    distance = widen(query).new_empty((len(query), k))
+    for asked, searched in zip(query_clouds, clouds, strict=True):
+        pair = query[None, asked], points[None, searched]
+        found, distance[None, asked] = _search(*pair, radius, k, by_index, None, None, exclude_self)
+        index[None, asked] = as_rows(found, searched.start)
+    return index, distance
+
+
+def feature_knn_rows(
+    query: Tensor,
+    points: Tensor,
+    query_offsets: Tensor,
+    offsets: Tensor,
+    k: int,
+    exclude_self: bool,
+) -> Pair:
+    return search_rows(query, points, query_offsets, offsets, math.inf, k, False, exclude_self)
+
+
 def neighbor_distance(
     query: Tensor, points: Tensor, index: Tensor, squared_distance: Tensor
 ) -> Tensor:
@@ -115,7 +149,7 @@ def _search(
     columns = torch.arange(count, device=points.device)
     rows = torch.arange(query.shape[1], device=points.device)
 
-    def search_rows(chunk: Tensor) -> Pair:
+    def search_chunk(chunk: Tensor) -> Pair:
         distance = points.new_zeros(clouds, len(chunk), count)
         for axis in range(dimensions):
             distance += (query[:, chunk, None, axis] - points[:, None, :, axis]).square()
@@ -128,7 +162,7 @@ def _search(
         return index.masked_fill(~inside.gather(2, index), -1), distance.gather(2, index)
 
     chunks = rows.split(max(_PAIRS_AT_ONCE // max(clouds * count, 1), 1))
-    indices, distances = zip(*map(search_rows, chunks), strict=True)
+    indices, distances = zip(*map(search_chunk, chunks), strict=True)
     spare = (0, max(k - count, 0))
     return (
         F.pad(torch.cat(indices, 1), spare, value=-1),

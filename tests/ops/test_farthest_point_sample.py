@@ -170,7 +170,7 @@ def test_packed_clouds_have_their_own_counts(device, width, max_length):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"points": torch.zeros(4, 3)}, ValueError, r"points must have shape \(B, N, D\)"),
+        ({"points": torch.zeros(3)}, ValueError, r"points must have shape \(B, N, D\)"),
         ({"points": torch.zeros(1, 4, 3).long()}, TypeError, "points must be a tensor of float"),
         ({"count": -1}, ValueError, "count must be at least 0"),
         ({"count": 0.5}, TypeError, "count must be an integer"),

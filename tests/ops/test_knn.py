@@ -204,7 +204,7 @@ def test_bad_length_on_cuda():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"query": torch.zeros(4, 3)}, ValueError, r"query must have shape \(B, M, D\)"),
+        ({"query": torch.zeros(3)}, ValueError, r"query must have shape \(B, M, D\)"),
         ({"query": torch.zeros(2, 4, 0)}, ValueError, "query must have at least one coordinate"),
         ({"points": torch.zeros(2, 4, 2)}, ValueError, r"points must have shape \(2, N, 3\)"),
         ({"points": torch.zeros(2, 4, 3).long()}, TypeError, "points must be a tensor of float"),

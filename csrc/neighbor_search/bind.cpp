@@ -1,6 +1,7 @@
 #include "common/torch.h"
-#include "knn/distance_gradient.h"
-#include "knn/narrow.h"
+#include "neighbor_search/distance_gradient.h"
+#include "neighbor_search/narrow.h"
+#include "packed/binding.h"
 #include "spatial/search.h"
 
 namespace layerzoo {
@@ -75,6 +76,21 @@ Pair search_packed(Tensor query, Tensor points, Tensor query_offsets, Tensor off
              call, query, points, method);
 }
 
+Pair search_rows(Tensor query, Tensor points, Tensor query_offsets, Tensor offsets, double radius,
+                 int64_t k, bool by_index, bool exclude_self, std::string method) {
+  Call call(query);
+  const auto [query_batch, batch] =
+      checked_search_batches(call, query, points, query_offsets, offsets);
+  return run({.query_batch = query_batch,
+              .batch = batch,
+              .k = k,
+              .radius = radius,
+              .by_index = by_index,
+              .exclude_self = exclude_self,
+              .as_rows = true},
+             call, query, points, method);
+}
+
 std::tuple<Tensor, Tensor, Tensor> search_int32(Tensor query, Tensor points, double radius,
                                                 int64_t k, bool by_index, bool root) {
   const auto [index, distance] = ball_query(query, points, radius, k, by_index, {}, {}, "auto");
@@ -125,6 +141,7 @@ LZ_REGISTER(library) {
   library.impl("knn", TORCH_BOX(&knn));
   library.impl("ball_query", TORCH_BOX(&ball_query));
   library.impl("search_packed", TORCH_BOX(&search_packed));
+  library.impl("search_rows", TORCH_BOX(&search_rows));
   library.impl("search_int32", TORCH_BOX(&search_int32));
   library.impl("neighbor_distance", TORCH_BOX(&neighbor_distance));
   library.impl("neighbor_distance_backward", TORCH_BOX(&neighbor_distance_backward));

@@ -1,6 +1,6 @@
 #include "common/cuda.cuh"
-#include "knn/distance_gradient.h"
-#include "knn/narrow.h"
+#include "neighbor_search/distance_gradient.h"
+#include "neighbor_search/narrow.h"
 
 namespace layerzoo {
 namespace {

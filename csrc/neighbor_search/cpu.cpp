@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "knn/distance_gradient.h"
-#include "knn/narrow.h"
+#include "neighbor_search/distance_gradient.h"
+#include "neighbor_search/narrow.h"
 
 namespace layerzoo {
 namespace {
