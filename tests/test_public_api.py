@@ -15,7 +15,7 @@ import torch
 
 PINNED = Path(__file__).with_name("public_api.txt")
 PACKAGES = ["ops", "nn", "models", "interop", "io", "data", "native", "inference"]
-ADAPTERS = ["chamfer", "pointnet2_ops", "pytorch3d", "torch_cluster"]
+ADAPTERS = ["chamfer", "emd", "pointnet2_ops", "pytorch3d", "torch_cluster"]
 MODULES = [
     "layerzoo",
     *(f"layerzoo.{name}" for name in PACKAGES),

@@ -1,4 +1,4 @@
-"""The chamfer distance and the Sinkhorn divergence, with gradients to both clouds."""
+"""The chamfer, Sinkhorn and earth mover's distances, with gradients to both clouds."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.case import EAGER, Call, Case, Setup, agrees_with, as_call
-from layerzoo.ops import chamfer_distance, knn, sinkhorn_divergence
+from layerzoo.ops import chamfer_distance, earth_movers_distance, knn, sinkhorn_divergence
 from layerzoo.reference import sinkhorn as reference
 
 
@@ -124,7 +124,33 @@ def sinkhorn_case(setup: Setup) -> Case:
     return Case("sinkhorn_divergence + backward", "objects", ours, check, rivals)
 
 
+def exact_earth_movers(x: Tensor, y: Tensor) -> Tensor:
+    """(B,), by scipy's exact assignment on the CPU."""
+    from scipy.optimize import linear_sum_assignment
+
+    costs = torch.cdist(x.detach().double(), y.detach().double()).cpu()
+    match = torch.stack([torch.from_numpy(linear_sum_assignment(cost)[1]) for cost in costs])
+    return (x - y.take_along_dim(match.to(y.device)[..., None], dim=1)).norm(dim=2).mean(dim=1)
+
+
+def earth_movers_case(setup: Setup) -> Case:
+    """Each object against the next."""
+    x = setup.clouds("objects").contiguous()
+    x, y = x.clone().requires_grad_(), x.roll(-1, 0).requires_grad_()
+    upstream = [x.new_ones(())]
+    check = agrees_with(
+        lambda: earth_movers_distance(x[:2], y[:2], reduction="none"),
+        lambda: exact_earth_movers(x[:2], y[:2]),
+        rtol=0.01,
+        atol=0,
+    )
+    exact = partial(as_call, lambda x, y: exact_earth_movers(x, y).mean(), x, y, upstream=upstream)
+    ours = as_call(earth_movers_distance, x, y, upstream=upstream)
+    return Case("earth_movers_distance + backward", "objects", ours, check, {"scipy exact": exact})
+
+
 def cases(setup: Setup) -> Iterator[Case]:
     for name in ("objects", "tiles", "sweep"):
         yield chamfer_case(setup, name)
     yield sinkhorn_case(setup)
+    yield earth_movers_case(setup)

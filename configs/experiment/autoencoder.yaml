@@ -1,5 +1,5 @@
 # @package _global_
-# Rebuilds each cloud from one vector. Combine it with any data=, model= and loss=sinkhorn.
+# Rebuilds each cloud from one vector. Combine it with any data=, model= and loss=sinkhorn or emd.
 defaults:
   - override /loss: chamfer
   - override /trainer: fast

@@ -3,6 +3,7 @@
 from layerzoo.nn.chamfer_loss import ChamferLoss
 from layerzoo.nn.cross_entropy import CrossEntropyLoss
 from layerzoo.nn.cupy_pool import CupyPool
+from layerzoo.nn.earth_movers_loss import EarthMoversLoss
 from layerzoo.nn.edge_conv import EdgeConv
 from layerzoo.nn.feature_propagation import FeaturePropagation
 from layerzoo.nn.lovasz_loss import CrossEntropyLovaszLoss, LovaszLoss
@@ -19,6 +20,7 @@ __all__ = [
     "CrossEntropyLoss",
     "CrossEntropyLovaszLoss",
     "CupyPool",
+    "EarthMoversLoss",
     "EdgeConv",
     "FeaturePropagation",
     "LovaszLoss",

@@ -14,6 +14,7 @@ from layerzoo.ops._search import Neighbors
 from layerzoo.ops.ball_query import ball_query
 from layerzoo.ops.chamfer import chamfer_distance
 from layerzoo.ops.cross_entropy import cross_entropy
+from layerzoo.ops.earth_movers import earth_movers_distance
 from layerzoo.ops.farthest_point_sample import farthest_point_sample
 from layerzoo.ops.gather import gather_neighbors
 from layerzoo.ops.interpolate import interpolate
@@ -33,6 +34,7 @@ __all__ = [
     "ball_query",
     "chamfer_distance",
     "cross_entropy",
+    "earth_movers_distance",
     "farthest_point_sample",
     "gather_neighbors",
     "interpolate",

@@ -49,5 +49,6 @@ CALLS = {
     "cross_entropy": lambda x: ops.cross_entropy(x, LABELS.to(x.device), focal_gamma=2),
     "lovasz_softmax": lambda x: ops.lovasz_softmax(x, LABELS.to(x.device)),
     "chamfer_distance": lambda x: ops.chamfer_distance(x, like(x), x_lengths=lengths(x)),
+    "earth_movers_distance": lambda x: ops.earth_movers_distance(like(x), x),
     "sinkhorn_divergence": lambda x: ops.sinkhorn_divergence(like(x), x),
 }

@@ -1,0 +1,3 @@
+_target_: layerzoo.nn.EarthMoversLoss
+tasks: [reconstruction]
+tolerance: 0.01 # the relative error that is proven for each pair
