@@ -4,13 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from layerzoo.checkpoint import load_model, save_model
     from layerzoo.inference import Predictor
-    from layerzoo.training.checkpoint import load_model
 
 __version__ = "0.1.0"
-__all__ = ["Predictor", "load_model"]
+__all__ = ["Predictor", "load_model", "save_model"]
 
-_HOMES = {"Predictor": "layerzoo.inference", "load_model": "layerzoo.training.checkpoint"}
+_HOMES = {
+    "Predictor": "layerzoo.inference",
+    "load_model": "layerzoo.checkpoint",
+    "save_model": "layerzoo.checkpoint",
+}
 
 
 def __getattr__(name: str) -> Any:

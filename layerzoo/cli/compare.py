@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 from layerzoo.errors import UserError
+from layerzoo.storage import write_atomically
 from layerzoo.training import tables
 from layerzoo.training.comparison import compare_runs
 from layerzoo.training.run_folder import RunFolder
-from layerzoo.training.storage import write_atomically
 
 
 def main(argv: list[str]) -> int:

@@ -22,12 +22,12 @@ def main(argv: list[str]) -> int:
     add("--json", action="store_true", help="print the result as JSON")
     options = parser.parse_intermixed_args(argv)
 
+    from layerzoo.checkpoint import read_checkpoint
+    from layerzoo.checkpoint.components import is_trusted, untrusted
     from layerzoo.cli.config import Catalog
     from layerzoo.cli.launch import launch
     from layerzoo.cli.overrides import Override, parse
     from layerzoo.errors import UserError
-    from layerzoo.training.checkpoint import read_checkpoint
-    from layerzoo.training.components import is_trusted, untrusted
     from layerzoo.training.run import Evaluation
     from layerzoo.training.world import local_ranks
 

@@ -8,8 +8,8 @@ from layerzoo import io
 from layerzoo.errors import UserError
 from layerzoo.inference.batch import Input, for_each, prepare_output, printable
 from layerzoo.inference.predictor import Classified, Predictor
+from layerzoo.storage import write_atomically
 from layerzoo.text import read_text
-from layerzoo.training.storage import write_atomically
 
 _HEADER = ["file", "class", "confidence"]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

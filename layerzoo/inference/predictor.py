@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from layerzoo import io
+from layerzoo.checkpoint import read_checkpoint
 from layerzoo.data.files import about_file, note
 from layerzoo.data.objects import sample_object
 from layerzoo.data.scenes.pieces import Progress, voxel_probabilities
 from layerzoo.data.scenes.preprocessing import Preprocessing
 from layerzoo.data.scenes.scene import Scene, prepare_scene
 from layerzoo.errors import UserError
-from layerzoo.training.checkpoint import read_checkpoint
 
 _FEW_CROPS = 100
 _SPARSE_SHARE = 0.02

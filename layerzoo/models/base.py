@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from layerzoo.nn._checks import check_features, check_like_weight, check_points
+from layerzoo.recording import records_arguments
 
 
 class Level(NamedTuple):
@@ -17,6 +18,9 @@ class Level(NamedTuple):
 
 class Model(nn.Module):
     """`encoder(points, features)` gives levels, finest first, and `head(levels)` the prediction."""
+
+    def __init_subclass__(cls) -> None:
+        records_arguments(cls)
 
     def __init__(self, encoder: nn.Module, head: nn.Module) -> None:
         super().__init__()

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from layerzoo.checkpoint import plain
+from layerzoo.checkpoint.components import Spec, Trust, factory, locate
+from layerzoo.checkpoint.options import check_options, named_parameters
 from layerzoo.data.augment import Augmentation, Axis
 from layerzoo.data.holdout import hold_out
 from layerzoo.data.sets import Batch, CloudSet, Samples, Splits, as_batch, check_values
 from layerzoo.errors import UserError
-from layerzoo.training.checkpoint import plain
-from layerzoo.training.components import Spec, Trust, factory, locate
-from layerzoo.training.options import check_options, named_parameters
 
 
 @dataclass(frozen=True)

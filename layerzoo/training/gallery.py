@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from layerzoo.training.storage import write_atomically
+from layerzoo.storage import write_atomically
 
 _PAIRS = 16
 _PAIRS_A_ROW = 4

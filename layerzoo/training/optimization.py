@@ -7,9 +7,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau, StepLR
 
+from layerzoo.checkpoint.components import Spec, factory, is_switched_off, locate
+from layerzoo.checkpoint.options import check_type, named_parameters
 from layerzoo.errors import UserError
-from layerzoo.training.components import Spec, factory, is_switched_off, locate
-from layerzoo.training.options import check_type, named_parameters
 
 _DECAY_ALL = "decay_norms_and_biases"
 

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from layerzoo.training.checkpoint import read_checkpoint, write_checkpoint
+from layerzoo.checkpoint import read_checkpoint, write_checkpoint
 from layerzoo.training.world import World
 
 

@@ -11,9 +11,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from layerzoo.checkpoint import read_checkpoint
 from layerzoo.errors import UserError
 from layerzoo.training import report
-from layerzoo.training.checkpoint import read_checkpoint
 from layerzoo.training.run_folder import RunFolder
 from layerzoo.training.task import Task
 

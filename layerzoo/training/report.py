@@ -14,8 +14,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from layerzoo.storage import write_atomically
 from layerzoo.training.run_folder import RunFolder
-from layerzoo.training.storage import write_atomically
 
 _SECONDS_BETWEEN_FRAMES = 0.25
 

@@ -2,8 +2,8 @@
 
 import re
 
+from layerzoo.checkpoint import Checkpoint
 from layerzoo.errors import UserError
-from layerzoo.training.checkpoint import Checkpoint
 from layerzoo.training.run_folder import Config, flatten
 from layerzoo.training.task import Task
 

@@ -13,8 +13,8 @@ from typing import Any
 import filelock
 
 from layerzoo.errors import UserError
+from layerzoo.storage import unwritable, write_atomically
 from layerzoo.text import read_text
-from layerzoo.training.storage import unwritable, write_atomically
 from layerzoo.training.yaml_files import read_yaml, to_yaml
 
 Config = dict[str, Any]

@@ -10,9 +10,9 @@ from layerzoo.data.scenes.classes import class_indices
 from layerzoo.data.scenes.pieces import voxel_probabilities
 from layerzoo.data.scenes.sets import WholeScene
 from layerzoo.data.sets import IGNORE, Batch, as_batch
+from layerzoo.storage import write_atomically
 from layerzoo.training.classification import Classification
 from layerzoo.training.confusion_picture import confusion_picture
-from layerzoo.training.storage import write_atomically
 
 _POINTS_AT_ONCE = 2**20
 

@@ -11,6 +11,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
 from layerzoo import native
+from layerzoo.checkpoint import Checkpoint
+from layerzoo.checkpoint.components import Spec, factory, is_switched_off
 from layerzoo.data.loaders import EvaluationBatches, Feed, TrainingBatches
 from layerzoo.data.sets import EvaluationSamples, Splits
 from layerzoo.errors import UserError
@@ -23,8 +25,6 @@ from layerzoo.training.callbacks import (
     StopAtMaxSteps,
     StopOnSignals,
 )
-from layerzoo.training.checkpoint import Checkpoint
-from layerzoo.training.components import Spec, factory, is_switched_off
 from layerzoo.training.data_setup import DataSettings
 from layerzoo.training.optimization import make_optimizers
 from layerzoo.training.recorder import Recorder

@@ -11,10 +11,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection, SumMetric
 
+from layerzoo.checkpoint import Description
 from layerzoo.data.loaders import Share
 from layerzoo.data.sets import Batch
 from layerzoo.errors import UserError, suggest
-from layerzoo.training.checkpoint import Description
 from layerzoo.training.graphs import GraphedGradients, LossFunction
 
 _TASKS = {

@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
+from layerzoo.checkpoint import Checkpoint, Description
+from layerzoo.checkpoint.components import Spec, Trust, build_model, factory, locate
+from layerzoo.checkpoint.options import check_type, named_parameters
 from layerzoo.data.sets import Batch, Splits
 from layerzoo.errors import UserError
-from layerzoo.training.checkpoint import Checkpoint, Description
-from layerzoo.training.components import Spec, Trust, build_model, factory, locate
-from layerzoo.training.options import check_type, named_parameters
 from layerzoo.training.run_folder import Config
 from layerzoo.training.task import Task, task_class
 

@@ -15,8 +15,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
+from layerzoo.checkpoint.options import check_options, named_parameters
 from layerzoo.errors import UserError
-from layerzoo.training.options import check_options, named_parameters
 from layerzoo.training.plugins import AtomicCheckpoints, RunningRanks
 from layerzoo.training.world import World
 

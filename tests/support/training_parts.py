@@ -104,3 +104,12 @@ def load_blobs(
     else:
         sets = (_blobs(size, classes, num_points, size) for size in (train_size, test_size))
     return Splits(*sets, list(names))
+
+
+class TinyDecoder(nn.Module):
+    def __init__(self, num_points: int):
+        super().__init__()
+        self.lift, self.head = nn.Linear(3, 4), nn.Linear(4, 3 * num_points)
+
+    def forward(self, points):
+        return self.head(self.lift(points).amax(dim=1)).unflatten(1, (-1, 3))

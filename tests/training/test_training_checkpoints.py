@@ -11,8 +11,8 @@ from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import CONFIGS, TINY, finish, start
 
 import layerzoo
+from layerzoo.checkpoint import plain, read_checkpoint
 from layerzoo.errors import UserError
-from layerzoo.training.checkpoint import plain, read_checkpoint
 
 FORMAT_1 = Path(__file__).with_name("format_1.ckpt")
 PROBE = torch.sin(torch.arange(2 * 24 * 3.0) ** 1.5).view(2, 24, 3)

@@ -7,9 +7,9 @@ import yaml
 from support.cli import TINY_SHAPES, refusal, run_cli, train
 from support.runs import TRAIN_PY, finish, start
 
+from layerzoo.checkpoint.components import locate
 from layerzoo.cli.config import GROUPS, Catalog
 from layerzoo.cli.overrides import parse
-from layerzoo.training.components import locate
 from layerzoo.training.yaml_files import read_yaml, to_yaml
 
 EVERY_OPTION = [(group, name) for group in GROUPS for name in Catalog().options(group)]

@@ -8,8 +8,8 @@ from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import TINY, assert_same_weights, history, weights
 
 import layerzoo
+from layerzoo.checkpoint import read_checkpoint
 from layerzoo.data.shapes import load_shapes
-from layerzoo.training.checkpoint import read_checkpoint
 
 
 def test_default_run_learns_and_fills_its_folder(tmp_path, monkeypatch):

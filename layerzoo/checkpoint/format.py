@@ -1,7 +1,4 @@
-"""Checkpoint format 1: Lightning's dictionary, plus a description under the key "layerzoo".
-
-Reading one needs neither Lightning nor Hydra, and runs no code that the file names.
-"""
+"""Checkpoint format 1: Lightning's dictionary, plus a description under the key "layerzoo"."""
 
 import dataclasses
 import io
@@ -17,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from layerzoo.checkpoint.components import Spec, build_model
+from layerzoo.checkpoint.options import check_options
 from layerzoo.errors import UserError
-from layerzoo.training.components import Spec, build_model
-from layerzoo.training.options import check_options
-from layerzoo.training.storage import write_atomically
+from layerzoo.storage import write_atomically
 
 FORMAT = 1
 
@@ -30,16 +27,16 @@ class Description:
     """All that inference needs besides the weights."""
 
     task: str
-    model: Spec
-    """With the arguments that the trainer filled in, such as `num_classes`."""
+    model: Spec | None
+    """With every argument, such as `num_classes`; None for a module that has recorded none."""
     layer: Spec | None
-    loss: Spec
+    loss: Spec | None
     class_names: list[str]
     in_features: int
     preprocessing: dict[str, Any]
-    """The data source's own entries, with `num_points` and `up_axis`."""
+    """The data source's own entries, with `num_points` and `up_axis`; empty if unknown."""
     config: dict[str, Any]
-    """The run's whole config."""
+    """The run's whole config. Outside a run, at most its `data` and `task`."""
 
     def stored(self) -> dict[str, Any]:
         return {"format": FORMAT, **plain(dataclasses.asdict(self))}
@@ -67,20 +64,16 @@ class Checkpoint:
 
     def model(self, trust: Collection[str] = ()) -> nn.Module:
         """The trained model, on the CPU and in eval mode."""
+        if self.description.model is None:
+            raise UserError(
+                f"{self.path} doesn't say how its model is built. Build it in Python, and hand it "
+                "in: layerzoo.load_model(path, model=MyModel(...))."
+            )
         packages = [trust] if isinstance(trust, str) else list(trust)
         with torch.random.fork_rng(devices=[]):
             model = build_model(self.description.model, self.description.layer, packages)
         self.restore(model)
         return model.eval()
-
-
-def load_model(checkpoint: str | os.PathLike[str], *, trust: Collection[str] = ()) -> nn.Module:
-    """The bare model of a checkpoint, on the CPU and in eval mode.
-
-    Only layerzoo's and torch.nn's module classes are built. Name the packages or modules that
-    hold classes of your own in `trust`.
-    """
-    return read_checkpoint(checkpoint).model(trust)
 
 
 def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from layerzoo.checkpoint.options import annotation, check_options, named_parameters
 from layerzoo.errors import UserError
-from layerzoo.training.options import annotation, check_options, named_parameters
 
 Spec = dict[str, Any]
 """A `_target_` and its options."""
