@@ -1,4 +1,4 @@
-"""A call, written down as plain values from which it can be made again: a `_target_` and options."""
+"""A call, written down as plain values from which it can be made again."""
 
 import functools
 import inspect
