@@ -6,8 +6,8 @@ import traceback
 from dataclasses import dataclass
 
 from layerzoo.errors import UserError
+from layerzoo.signals import Stopped
 from layerzoo.storage import DISK_FULL
-from layerzoo.training.stopping import Stopped
 
 _LOST_PEER = ("by peer", "Broken pipe", "remote process exited")
 

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from layerzoo.cli.failure import Failure, explain
-from layerzoo.training.stopping import ignoring_interrupts, stop_on_signals
+from layerzoo.signals import ignoring_interrupts, stop_on_signals
 from layerzoo.training.world import World
 
 _GRACE_SECONDS = 5

@@ -12,8 +12,8 @@ from layerzoo.cli.failure import Failure, explain
 from layerzoo.cli.launch import launch
 from layerzoo.cli.overrides import Override, parse
 from layerzoo.errors import UserError
+from layerzoo.signals import Stopped
 from layerzoo.training.run_folder import Config, RunFolder
-from layerzoo.training.stopping import Stopped
 from layerzoo.training.world import local_ranks
 from layerzoo.training.yaml_files import to_yaml
 

@@ -9,9 +9,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from layerzoo import native
 from layerzoo.data.loaders import TORCH_RANDOMNESS, TrainingBatches, derive_seed
 from layerzoo.errors import UserError
+from layerzoo.signals import StopSignals
 from layerzoo.training import report
 from layerzoo.training.graphs import GraphedGradients, GraphedLoss
-from layerzoo.training.stopping import StopSignals
 from layerzoo.training.task import Task
 from layerzoo.training.trainer_setup import Rank
 

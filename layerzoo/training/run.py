@@ -11,13 +11,13 @@ from lightning.pytorch import seed_everything
 from layerzoo.checkpoint import read_checkpoint
 from layerzoo.data.sets import Samples
 from layerzoo.errors import UserError
+from layerzoo.signals import StopSignals
 from layerzoo.storage import unwritable
 from layerzoo.training import report, resuming
 from layerzoo.training.data_setup import first_cloud, load_splits, with_classes
 from layerzoo.training.recorder import Recorder
 from layerzoo.training.run_folder import Config, RunFolder, to_json
 from layerzoo.training.session import Session
-from layerzoo.training.stopping import StopSignals
 from layerzoo.training.task import Task
 from layerzoo.training.task_setup import build_task, describe, start_from
 from layerzoo.training.world import World

@@ -16,6 +16,7 @@ from layerzoo.checkpoint.components import Spec, factory, is_switched_off
 from layerzoo.data.loaders import EvaluationBatches, Feed, TrainingBatches
 from layerzoo.data.sets import EvaluationSamples, Splits
 from layerzoo.errors import UserError
+from layerzoo.signals import StopSignals
 from layerzoo.training import report
 from layerzoo.training.callbacks import (
     Accelerate,
@@ -31,7 +32,6 @@ from layerzoo.training.recorder import Recorder
 from layerzoo.training.remedies import remedy_for
 from layerzoo.training.resuming import resume_note
 from layerzoo.training.run_folder import Config, RunFolder
-from layerzoo.training.stopping import StopSignals
 from layerzoo.training.task import Task
 from layerzoo.training.trainer_setup import Rank, allow_tf32
 from layerzoo.training.world import World
