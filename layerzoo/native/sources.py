@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 BINDING = "bind.cpp"
 # Former names of libraries, which commands and programs may still use.
-RENAMED: dict[str, str] = {"knn": "neighbor_search"}
+RENAMED: dict[str, str] = {"batch_norm": "fused_layers", "knn": "neighbor_search"}
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 

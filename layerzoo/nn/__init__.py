@@ -1,5 +1,6 @@
 """Modules over the ops."""
 
+from layerzoo.nn.batch_norm_act import BatchNormAct
 from layerzoo.nn.chamfer_loss import ChamferLoss
 from layerzoo.nn.cross_entropy import CrossEntropyLoss
 from layerzoo.nn.cupy_pool import CupyPool
@@ -16,6 +17,7 @@ from layerzoo.nn.set_abstraction import SetAbstraction
 from layerzoo.nn.sinkhorn_loss import SinkhornLoss
 
 __all__ = [
+    "BatchNormAct",
     "ChamferLoss",
     "CrossEntropyLoss",
     "CrossEntropyLovaszLoss",

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from layerzoo.nn._statistics import _merge_ranks, process_group
 from layerzoo.ops import _batch_norm as steps
 from layerzoo.ops._checks import wide_type
 
@@ -71,7 +71,7 @@ def _arguments(
     norm: Norm, slope: float, x: Tensor, rows: torch.Size, measure: Callable[[], Tensor]
 ) -> tuple[Any, ...]:
     """What an `apply` step takes of `norm`. In training, this updates the running statistics."""
-    wide, group = wide_type(x.dtype), _process_group(norm)
+    wide, group = wide_type(x.dtype), process_group(norm)
     if not norm.training and norm.running_mean is not None and norm.running_var is not None:
         moments = torch.stack([norm.running_mean, norm.running_var]).to(wide)
     elif group:
@@ -86,27 +86,6 @@ def _arguments(
     if norm.training and norm.track_running_stats and (group or all(size > 0 for size in rows)):
         _track(norm, moments)
     return moments, norm.weight.to(wide), norm.bias.to(wide), norm.eps, slope, group
-
-
-def _process_group(norm: Norm) -> str:
-    """The name of the ranks that share this batch's moments; empty if there is only one."""
-    if not (isinstance(norm, nn.SyncBatchNorm) and norm.training):
-        return ""
-    if not (dist.is_available() and dist.is_initialized()):
-        return ""
-    group: Any = norm.process_group or dist.group.WORLD
-    return group.group_name if dist.get_world_size(group) > 1 else ""
-
-
-def _merge_ranks(moments: Tensor, group: str) -> Tensor:
-    # In float64, sums of squares keep a float32 variance intact under a large mean.
-    mean, variance, _, count = moments.double()
-    totals = torch.stack([count, count * mean, count * (variance + mean * mean)])
-    count, total, squares = steps.sum_over_ranks(totals, group)
-    mean = total / count.clamp(min=1)
-    spread = (squares - total * mean).clamp(min=0)
-    merged = [mean, spread / count.clamp(min=1), spread / (count - 1).clamp(min=1), count]
-    return torch.stack(merged).to(moments.dtype)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 # Not public, but exported programs need their schemas.
 from layerzoo.ops import (  # noqa: F401
     _batch_norm,
+    _batch_norm_act,
     _layer_norm,
     _neighbor_filter,
     channel_sum,

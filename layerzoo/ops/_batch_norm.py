@@ -1,4 +1,4 @@
-"""The private ops under the fused BatchNorm layers; csrc/batch_norm/batch_norm.h defines them.
+"""The private ops under the fused BatchNorm layers; csrc/fused_layers defines them.
 
 Each of three kinds of input (rows, pooled groups, edges) has the same four steps: `moments`,
 `apply`, and for the gradient `sums` and `backward`. They are separate ops because ranks that share
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerzoo.ops._batch_norm_act import sum_over_ranks
 from layerzoo.ops._checks import wide_type
 from layerzoo.ops._registry import define, refuse_second_derivative
 from layerzoo.ops.scatter import scatter_neighbors
@@ -26,7 +27,7 @@ _EDGES = "Tensor uv, Tensor index, Tensor best, Tensor slot, Tensor mean, Tensor
 def _step(name: str, signature: str, fake: Callable[..., Any], **autograd: Any) -> Any:
     run = getattr(reference, name)
     return define(
-        f"_norm_{name}{signature}", library="batch_norm", reference=run, fake=fake, **autograd
+        f"_norm_{name}{signature}", library="fused_layers", reference=run, fake=fake, **autograd
     )
 
 
@@ -53,11 +54,6 @@ def _saved(ctx: Any) -> tuple[list[Any], tuple[Any, ...]]:
     """The inputs of an `apply` step: those of its kind, and those of the norm."""
     *inputs, moments, weight, bias = ctx.saved_tensors
     return inputs, (moments, weight, bias, ctx.eps, ctx.slope)
-
-
-def sum_over_ranks(values: Tensor, process_group: str) -> Tensor:
-    collectives = torch.ops._c10d_functional
-    return collectives.wait_tensor(collectives.all_reduce(values, "sum", process_group))
 
 
 def _batch_sums(ctx: Any, moments: Tensor, sums: Tensor) -> Tensor | None:

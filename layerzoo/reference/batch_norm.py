@@ -1,6 +1,6 @@
 """The steps of the fused BatchNorm layers, in plain PyTorch.
 
-csrc/batch_norm/batch_norm.h defines the steps and their arguments.
+csrc/fused_layers/fused_layers.h defines the steps and their arguments.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layerzoo.reference.batch_norm_act import moments as _moments
 from layerzoo.reference.common import widen
 from layerzoo.reference.gather import gather_neighbors
 
 PIECE = 64
-"""Rows of a group that are pooled together; the same as in csrc/batch_norm/batch_norm.h."""
+"""Rows of a group that are pooled together; the same as in csrc/fused_layers/fused_layers.h."""
 
 
 class _Norm(NamedTuple):
@@ -43,17 +44,6 @@ class _Norm(NamedTuple):
         if sums is not None:
             gated = gated - (sums[0] + sums[1] * self.standardize(y)) / self.moments[3].clamp(min=1)
         return gated * self.weight * (self.moments[1] + self.eps).rsqrt()
-
-
-def _moments(y: Tensor, present: Tensor | None = None) -> Tensor:
-    y = y.flatten(0, -2)
-    present = torch.ones_like(y, dtype=torch.bool) if present is None else present.reshape(-1, 1)
-    count = present.expand_as(y).sum(0).to(y.dtype)
-    mean = y.where(present, 0).sum(0) / count.clamp(min=1)
-    squares = (y - mean).where(present, 0).square().sum(0)
-    return torch.stack(
-        [mean, squares / count.clamp(min=1), squares / (count - 1).clamp(min=1), count]
-    )
 
 
 def _extremes(y: Tensor, present: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,8 @@
 // registers while it strides over the items. Blocks leave partial sums for a second, small kernel.
 #pragma once
 
-#include "batch_norm/step.h"
 #include "common/cuda.cuh"
+#include "norm_steps/step.h"
 
 namespace layerzoo::batch_norm {
 

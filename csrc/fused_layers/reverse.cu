@@ -1,6 +1,6 @@
 // Reverses a graph by a counting sort: count each point's readers, scan, then place them.
-#include "batch_norm/edges.h"
 #include "common/cuda.cuh"
+#include "fused_layers/edges.h"
 
 namespace layerzoo::batch_norm {
 namespace {

@@ -1,7 +1,8 @@
 // The steps over rows, which are either stored or made on the fly from a gather and an offset.
 #pragma once
 
-#include "batch_norm/step.h"
+#include "fused_layers/fused_layers.h"
+#include "norm_steps/step.h"
 
 namespace layerzoo::batch_norm {
 
@@ -77,7 +78,7 @@ struct RowMoments : Step<T, V, 2, 4> {
     Lanes<W, V> pivot;
   };
   Source source;
-  void* moments;
+  Moments moments;
 
   LZ_INLINE Constants prepare(int64_t channel) const {
     Constants constants = {source.prepare(channel)};
@@ -112,7 +113,7 @@ struct RowApply : Step<T, V, 0, 4> {
   void* result;
 
   LZ_INLINE Constants prepare(int64_t channel) const {
-    return {source.prepare(channel), {norm, source.y.channels, channel}};
+    return {source.prepare(channel), {norm, channel}};
   }
   LZ_INLINE auto fetch(int64_t row, int64_t channel) const { return source.fetch(row, channel); }
   LZ_INLINE void finish(const Constants& constants, const typename Source::Row& y, int64_t row,
@@ -141,7 +142,7 @@ struct RowSums : Step<T, V, 2, 4> {
   const void* grad;
 
   LZ_INLINE Constants prepare(int64_t channel) const {
-    return {source.prepare(channel), {norm, source.y.channels, channel}};
+    return {source.prepare(channel), {norm, channel}};
   }
   LZ_INLINE Fetched fetch(int64_t row, int64_t channel) const {
     return {source.fetch(row, channel), load<T, V>(grad, row * source.y.channels + channel)};
@@ -162,11 +163,12 @@ struct RowBackward : Step<T, V, Source::kOffsetAxes, Source::kOffsetAxes ? 2 : 4
   using Fetched = RowAndGradient<T, V, Source>;
   Source source;
   Norm norm;
-  const void *grad, *batch_sums;
+  const void* grad;
+  NormSums batch_sums;
   void* grad_y;
 
   LZ_INLINE Constants prepare(int64_t channel) const {
-    return {source.prepare(channel), {norm, batch_sums, source.y.channels, channel}};
+    return {source.prepare(channel), {norm, batch_sums, channel}};
   }
   LZ_INLINE Fetched fetch(int64_t row, int64_t channel) const {
     return {source.fetch(row, channel), load<T, V>(grad, row * source.y.channels + channel)};
@@ -198,10 +200,10 @@ void with_source(const Rows& y, const Body& body) {
 }
 
 template <typename Runtime>
-void RowSteps<Runtime>::moments(const Rows& y, void* moments, Runtime& runtime) {
+void RowSteps<Runtime>::moments(const Rows& y, const Moments& moments, Runtime& runtime) {
   with_source(y, [&]<typename T, int V, typename Source>(const Source& source, Extent extent) {
     sweep(RowMoments<T, V, Source>{{}, source, moments}, extent, runtime,
-          MomentsTotal<Wide<T>>{static_cast<Wide<T>*>(moments), y.channels, extent.items});
+          MomentsTotal<Wide<T>>{moments, y.channels, extent.items});
   });
 }
 
@@ -213,17 +215,17 @@ void RowSteps<Runtime>::apply(const Rows& y, const Norm& norm, void* result, Run
 }
 
 template <typename Runtime>
-void RowSteps<Runtime>::sums(const Rows& y, const Norm& norm, const void* grad, void* sums,
-                             Runtime& runtime) {
+void RowSteps<Runtime>::sums(const Rows& y, const Norm& norm, const void* grad,
+                             const NormSums& sums, Runtime& runtime) {
   with_source(y, [&]<typename T, int V, typename Source>(const Source& source, Extent extent) {
     sweep(RowSums<T, V, Source>{{}, source, norm, grad}, extent, runtime,
-          GradientTotal<Wide<T>>{norm, static_cast<Wide<T>*>(sums), y.channels});
+          GradientTotal<Wide<T>>{norm, sums});
   });
 }
 
 template <typename Runtime>
 void RowSteps<Runtime>::backward(const Rows& y, const Norm& norm, const void* grad,
-                                 const void* sums, void* grad_y, void* grad_offset_weight,
+                                 const NormSums& sums, void* grad_y, void* grad_offset_weight,
                                  Runtime& runtime) {
   with_source(y, [&]<typename T, int V, typename Source>(const Source& source, Extent extent) {
     sweep(RowBackward<T, V, Source>{{}, source, norm, grad, sums, grad_y}, extent, runtime,

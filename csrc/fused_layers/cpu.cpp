@@ -1,9 +1,9 @@
 #include <numeric>
 
-#include "batch_norm/edges.h"
-#include "batch_norm/pool.h"
-#include "batch_norm/rows.h"
-#include "batch_norm/sweep_cpu.h"
+#include "fused_layers/edges.h"
+#include "fused_layers/pool.h"
+#include "fused_layers/rows.h"
+#include "norm_steps/sweep_cpu.h"
 
 namespace layerzoo::batch_norm {
 

@@ -8,7 +8,8 @@
 
 #include <numeric>
 
-#include "batch_norm/sweep.cuh"
+#include "fused_layers/fused_layers.h"
+#include "norm_steps/sweep.cuh"
 
 namespace layerzoo::batch_norm {
 namespace {
@@ -85,7 +86,8 @@ struct Weights {
 
 struct MomentsArguments {
   const void* weight;
-  void *moments, *best;
+  Moments moments;
+  void* best;
   int16_t* slot;
   float* partial;
 };
@@ -135,7 +137,8 @@ struct MomentsPass {
 struct BackwardArguments {
   Norm norm;
   PooledGradient grad;
-  const void *best, *sums;
+  const void* best;
+  NormSums sums;
   void* grad_y;
 };
 
@@ -158,7 +161,7 @@ struct BackwardPass {
       : from(from),
         channels(y.channels),
         channel(channel),
-        gradient(from.norm, from.sums, y.channels, channel) {}
+        gradient(from.norm, from.sums, channel) {}
 
   __device__ Fetched fetch(int64_t group) const {
     const int64_t offset = group * channels + channel;
@@ -304,8 +307,8 @@ bool has_projecting_kernel(const ProjectedGroups& input) {
          shared_bytes(input, plan_for(input)) <= static_cast<size_t>(max_shared_bytes());
 }
 
-void projected_moments(const ProjectedGroups& input, const void* weight, void* moments, void* best,
-                       int16_t* slot, CudaRuntime& runtime) {
+void projected_moments(const ProjectedGroups& input, const void* weight, const Moments& moments,
+                       void* best, int16_t* slot, CudaRuntime& runtime) {
   const Groups& y = input.y;
   const Plan plan = plan_for(input);
   const int teams = plan.stripes * plan.teams;
@@ -314,11 +317,12 @@ void projected_moments(const ProjectedGroups& input, const void* weight, void* m
                                                : run<BFloat16, MomentsPass<BFloat16>>;
   pass(input, plan, {weight, moments, best, slot, partial}, runtime);
   finish_sums<2>(partial, teams, y.channels, runtime,
-                 MomentsTotal<float>{static_cast<float*>(moments), y.channels, y.groups * y.size});
+                 MomentsTotal<float>{moments, y.channels, y.groups * y.size});
 }
 
 void projected_backward(const ProjectedGroups& input, const Norm& norm, const PooledGradient& grad,
-                        const void* best, const void* sums, void* grad_y, CudaRuntime& runtime) {
+                        const void* best, const NormSums& sums, void* grad_y,
+                        CudaRuntime& runtime) {
   const auto pass = input.y.dtype == DType::kFloat16 ? run<Half, BackwardPass<Half>>
                                                      : run<BFloat16, BackwardPass<BFloat16>>;
   pass(input, plan_for(input), {norm, grad, best, sums, grad_y}, runtime);

@@ -1,33 +1,14 @@
 // BatchNorm and a leaky ReLU over channel-last values y, fused with what makes or pools them.
 //
-// Each kind of input has the same four steps, between which ranks may exchange their numbers:
-//   moments   the mean and variance of y per channel, and what can be pooled before they are known
-//   apply     activation(weight * (y - mean) / sqrt(variance + eps) + bias)
-//   sums      with g the gradient before the activation: the sums of g and of g * standardised y,
-//             which are the gradients of bias and weight, as (2, C)
-//   backward  the gradient of y. Without `sums`, the moments count as constants.
-//
-// Norm and activation are monotone in each channel, so a max over them needs only the max of y, or
-// its min under a negative weight. Ties, and a weight of 0, go to the first slot.
-//
-// All arrays are contiguous and start on 16 bytes. Those marked "wide" are float32, or float64 for
-// float64 values. Sums are taken in a fixed order, so results repeat.
+// Each kind of input has the steps of norm_steps/norm.h, and `moments` also pools what can be
+// pooled before they are known. Norm and activation are monotone in each channel, so a max over
+// them needs only the max of y, or its min under a negative weight. Ties, and a weight of 0, go to
+// the first slot.
 #pragma once
 
-#include "common/dtype.h"
-#include "common/runtime.h"
+#include "norm_steps/norm.h"
 
 namespace layerzoo::batch_norm {
-
-// `moments` steps write these rows of a (4, C) array; running statistics have only the first two.
-enum Moment { kMean, kVariance, kUnbiasedVariance, kCount };
-
-struct Norm {
-  const void* moments;  // wide
-  const void* weight;   // (C,), wide
-  const void* bias;     // (C,), wide
-  double eps, slope;
-};
 
 // y = x, or if gathered: y[b, e] = x[b, index[b, e]] + offset_weight · offsets[b, e].
 struct Rows {
@@ -44,11 +25,12 @@ struct Rows {
 
 template <typename Runtime>
 struct RowSteps {
-  static void moments(const Rows& y, void* moments, Runtime& runtime);
+  static void moments(const Rows& y, const Moments& moments, Runtime& runtime);
   static void apply(const Rows& y, const Norm& norm, void* result, Runtime& runtime);
-  static void sums(const Rows& y, const Norm& norm, const void* grad, void* sums, Runtime& runtime);
+  static void sums(const Rows& y, const Norm& norm, const void* grad, const NormSums& sums,
+                   Runtime& runtime);
   // grad_y (B, E, C) may be null. grad_offset_weight is (3, C), wide.
-  static void backward(const Rows& y, const Norm& norm, const void* grad, const void* sums,
+  static void backward(const Rows& y, const Norm& norm, const void* grad, const NormSums& sums,
                        void* grad_y, void* grad_offset_weight, Runtime& runtime);
 };
 
@@ -73,14 +55,14 @@ struct PooledGradient {
 // The max needs no step of its own: it is RowSteps::apply on `best`.
 template <typename Runtime>
 struct PoolSteps {
-  static void moments(const Groups& y, const void* weight, void* moments, void* best, int16_t* slot,
-                      Runtime& runtime);
+  static void moments(const Groups& y, const void* weight, const Moments& moments, void* best,
+                      int16_t* slot, Runtime& runtime);
   // Each piece's share of its group's mean, wide.
   static void mean(const Groups& y, const Norm& norm, void* mean, Runtime& runtime);
-  static void sums(const Groups& y, const Norm& norm, const PooledGradient& grad, void* sums,
-                   Runtime& runtime);
+  static void sums(const Groups& y, const Norm& norm, const PooledGradient& grad,
+                   const NormSums& sums, Runtime& runtime);
   static void backward(const Groups& y, const Norm& norm, const PooledGradient& grad,
-                       const void* sums, void* grad_y, Runtime& runtime);
+                       const NormSums& sums, void* grad_y, Runtime& runtime);
 };
 
 // y = x · projectionᵀ, pooled over K without being stored. A GPU has kernels for common shapes in
@@ -92,10 +74,10 @@ struct ProjectedGroups {
 };
 
 bool has_projecting_kernel(const ProjectedGroups& input);
-void projected_moments(const ProjectedGroups& input, const void* weight, void* moments, void* best,
-                       int16_t* slot, CudaRuntime& runtime);
+void projected_moments(const ProjectedGroups& input, const void* weight, const Moments& moments,
+                       void* best, int16_t* slot, CudaRuntime& runtime);
 void projected_backward(const ProjectedGroups& input, const Norm& norm, const PooledGradient& grad,
-                        const void* best, const void* sums, void* grad_y, CudaRuntime& runtime);
+                        const void* best, const NormSums& sums, void* grad_y, CudaRuntime& runtime);
 
 // y[b, i, k] = u[b, index[b, i, k]] + v[b, i], pooled over k. Empty slots count nowhere.
 struct Edges {
@@ -116,12 +98,12 @@ struct EdgeSummary {
 // `apply` and `sums` are those of RowSteps, on `best` and `degree`.
 template <typename Runtime>
 struct EdgeSteps {
-  static void moments(const Edges& y, const void* weight, void* moments, const EdgeSummary& summary,
-                      Runtime& runtime);
+  static void moments(const Edges& y, const void* weight, const Moments& moments,
+                      const EdgeSummary& summary, Runtime& runtime);
   // `order` (B, N * K) is each cloud's stable argsort of `index`, or null. A GPU needs it for
   // results that repeat bit for bit.
   static void backward(const Edges& y, const EdgeSummary& summary, const Norm& norm,
-                       const void* grad, const void* sums, const int64_t* order, void* grad_uv,
+                       const void* grad, const NormSums& sums, const int64_t* order, void* grad_uv,
                        Runtime& runtime);
 };
 

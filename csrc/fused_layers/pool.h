@@ -1,7 +1,8 @@
 // The steps over groups of stored rows. An item is one piece of a group.
 #pragma once
 
-#include "batch_norm/step.h"
+#include "fused_layers/fused_layers.h"
+#include "norm_steps/step.h"
 
 namespace layerzoo::batch_norm {
 
@@ -41,7 +42,8 @@ template <typename T, int V>
 struct PoolMoments : PieceStep<T, V, 2> {
   using W = Wide<T>;
   const void* weight;
-  void *moments, *best;
+  Moments moments;
+  void* best;
   int16_t* slot;
 
   LZ_INLINE Pooling<W, V> prepare(int64_t channel) const {
@@ -70,9 +72,7 @@ struct PoolMean : PieceStep<T, V, 0> {
   Norm norm;
   void* mean;
 
-  LZ_INLINE Affine<W, V> prepare(int64_t channel) const {
-    return {norm, this->y.channels, channel};
-  }
+  LZ_INLINE Affine<W, V> prepare(int64_t channel) const { return {norm, channel}; }
 
   LZ_INLINE void finish(const Affine<W, V>& affine, Nothing, int64_t piece, int64_t channel,
                         Sums<W, V, 0>&) const {
@@ -116,9 +116,7 @@ struct PoolSums : PieceStep<T, V, 2> {
   Norm norm;
   PooledGradient grad;
 
-  LZ_INLINE Affine<W, V> prepare(int64_t channel) const {
-    return {norm, this->y.channels, channel};
-  }
+  LZ_INLINE Affine<W, V> prepare(int64_t channel) const { return {norm, channel}; }
 
   LZ_INLINE void finish(const Affine<W, V>& affine, Nothing, int64_t piece, int64_t channel,
                         Sums<W, V, 2>& sums) const {
@@ -134,12 +132,10 @@ struct PoolBackward : PieceStep<T, V, 0> {
   using W = Wide<T>;
   Norm norm;
   PooledGradient grad;
-  const void* batch_sums;
+  NormSums batch_sums;
   void* grad_y;
 
-  LZ_INLINE Gradient<W, V> prepare(int64_t channel) const {
-    return {norm, batch_sums, this->y.channels, channel};
-  }
+  LZ_INLINE Gradient<W, V> prepare(int64_t channel) const { return {norm, batch_sums, channel}; }
 
   LZ_INLINE void finish(const Gradient<W, V>& gradient, Nothing, int64_t piece, int64_t channel,
                         Sums<W, V, 0>&) const {
@@ -153,12 +149,12 @@ struct PoolBackward : PieceStep<T, V, 0> {
 };
 
 template <typename Runtime>
-void PoolSteps<Runtime>::moments(const Groups& y, const void* weight, void* moments, void* best,
-                                 int16_t* slot, Runtime& runtime) {
+void PoolSteps<Runtime>::moments(const Groups& y, const void* weight, const Moments& moments,
+                                 void* best, int16_t* slot, Runtime& runtime) {
   with_lanes(y.dtype, y.channels, [&]<typename T, int V>() {
     const PoolMoments<T, V> step{PieceStep<T, V, 2>(y), weight, moments, best, slot};
     sweep(step, step.extent(), runtime,
-          MomentsTotal<Wide<T>>{static_cast<Wide<T>*>(moments), y.channels, y.groups * y.size});
+          MomentsTotal<Wide<T>>{moments, y.channels, y.groups * y.size});
   });
 }
 
@@ -172,17 +168,16 @@ void PoolSteps<Runtime>::mean(const Groups& y, const Norm& norm, void* mean, Run
 
 template <typename Runtime>
 void PoolSteps<Runtime>::sums(const Groups& y, const Norm& norm, const PooledGradient& grad,
-                              void* sums, Runtime& runtime) {
+                              const NormSums& sums, Runtime& runtime) {
   with_lanes(y.dtype, y.channels, [&]<typename T, int V>() {
     const PoolSums<T, V> step{PieceStep<T, V, 2>(y), norm, grad};
-    sweep(step, step.extent(), runtime,
-          GradientTotal<Wide<T>>{norm, static_cast<Wide<T>*>(sums), y.channels});
+    sweep(step, step.extent(), runtime, GradientTotal<Wide<T>>{norm, sums});
   });
 }
 
 template <typename Runtime>
 void PoolSteps<Runtime>::backward(const Groups& y, const Norm& norm, const PooledGradient& grad,
-                                  const void* sums, void* grad_y, Runtime& runtime) {
+                                  const NormSums& sums, void* grad_y, Runtime& runtime) {
   with_lanes(y.dtype, y.channels, [&]<typename T, int V>() {
     const PoolBackward<T, V> step{PieceStep<T, V, 0>(y), norm, grad, sums, grad_y};
     sweep(step, step.extent(), runtime);

@@ -1,5 +1,5 @@
-#include "batch_norm/pool.h"
-#include "batch_norm/sweep.cuh"
+#include "fused_layers/pool.h"
+#include "norm_steps/sweep.cuh"
 
 namespace layerzoo::batch_norm {
 

@@ -4,8 +4,9 @@
 // follows from each point's summary, and that of u from one pass over the reversed graph.
 #pragma once
 
-#include "batch_norm/step.h"
 #include "common/errors.h"
+#include "fused_layers/fused_layers.h"
+#include "norm_steps/step.h"
 
 namespace layerzoo::batch_norm {
 
@@ -29,7 +30,7 @@ struct EdgeMoments : LoopStep<T, V, 3, 4> {
   Edges y;
   Divisor per_cloud;
   const void* weight;
-  void* moments;
+  Moments moments;
   EdgeSummary summary;
 
   // The pivot is the first edge found by probes spread over the batch, which may be padded.
@@ -112,12 +113,11 @@ struct OwnGradient : Step<T, V, 0, 2> {
   int64_t channels;
   EdgeSummary summary;
   Norm norm;
-  const void *grad, *batch_sums;
+  const void* grad;
+  NormSums batch_sums;
   void *gated, *grad_uv;
 
-  LZ_INLINE Gradient<W, V> prepare(int64_t channel) const {
-    return {norm, batch_sums, channels, channel};
-  }
+  LZ_INLINE Gradient<W, V> prepare(int64_t channel) const { return {norm, batch_sums, channel}; }
   LZ_INLINE Fetched fetch(int64_t point, int64_t channel) const {
     const int64_t offset = point * channels + channel;
     return {load<T, V>(grad, offset), load<T, V>(summary.best, offset),
@@ -148,12 +148,11 @@ struct NeighborGradient : LoopStep<T, V, 0, 4> {
   ReversedGraph graph;
   Norm norm;
   const int16_t* slot;
-  const void *gated, *batch_sums;
+  const void* gated;
+  NormSums batch_sums;
   void* grad_uv;
 
-  LZ_INLINE Gradient<W, V> prepare(int64_t channel) const {
-    return {norm, batch_sums, y.channels, channel};
-  }
+  LZ_INLINE Gradient<W, V> prepare(int64_t channel) const { return {norm, batch_sums, channel}; }
 
   LZ_INLINE void finish(const Gradient<W, V>& gradient, Nothing, int64_t point, int64_t channel,
                         Sums<W, V, 0>&) const {
@@ -196,18 +195,18 @@ struct NeighborGradient : LoopStep<T, V, 0, 4> {
 };
 
 template <typename Runtime>
-void EdgeSteps<Runtime>::moments(const Edges& y, const void* weight, void* moments,
+void EdgeSteps<Runtime>::moments(const Edges& y, const void* weight, const Moments& moments,
                                  const EdgeSummary& summary, Runtime& runtime) {
   with_lanes(y.dtype, y.channels, [&]<typename T, int V>() {
     sweep(EdgeMoments<T, V>{{}, y, Divisor(y.points), weight, moments, summary},
           Extent{y.clouds * y.points, y.channels, y.slots}, runtime,
-          MomentsTotal<Wide<T>>{static_cast<Wide<T>*>(moments), y.channels, 0});
+          MomentsTotal<Wide<T>>{moments, y.channels, 0});
   });
 }
 
 template <typename Runtime>
 void EdgeSteps<Runtime>::backward(const Edges& y, const EdgeSummary& summary, const Norm& norm,
-                                  const void* grad, const void* sums, const int64_t* order,
+                                  const void* grad, const NormSums& sums, const int64_t* order,
                                   void* grad_uv, Runtime& runtime) {
   const int64_t points = y.clouds * y.points;
   const ReversedGraph graph = reverse(y, order, runtime);

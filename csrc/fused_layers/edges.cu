@@ -1,5 +1,5 @@
-#include "batch_norm/edges.h"
-#include "batch_norm/sweep.cuh"
+#include "fused_layers/edges.h"
+#include "norm_steps/sweep.cuh"
 
 namespace layerzoo::batch_norm {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "batch_norm/step.h"
+#include "norm_steps/step.h"
 
 namespace layerzoo::batch_norm {
 

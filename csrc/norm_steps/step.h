@@ -12,8 +12,8 @@
 
 #include <cmath>
 
-#include "batch_norm/batch_norm.h"
-#include "batch_norm/lanes.h"
+#include "norm_steps/lanes.h"
+#include "norm_steps/norm.h"
 
 namespace layerzoo::batch_norm {
 
@@ -44,11 +44,16 @@ struct LoopStep : Step<T, V, kSumCount> {
   LZ_INLINE Nothing fetch(int64_t, int64_t) const { return {}; }
 };
 
+template <typename T>
+constexpr int widest_lanes() {
+  return sizeof(T) == 8 ? 1 : kOnGpu ? 16 / sizeof(T) : 8;
+}
+
 // with_lanes(dtype, channels, [&]<typename T, int V>() { ... });
 template <typename Body>
 void with_lanes(DType dtype, int64_t channels, const Body& body) {
   dispatch(dtype, [&]<typename T>() {
-    constexpr int kWidest = sizeof(T) == 8 ? 1 : kOnGpu ? 16 / sizeof(T) : 8;
+    constexpr int kWidest = widest_lanes<T>();
     if (channels % kWidest == 0) {
       body.template operator()<T, kWidest>();
     } else {
@@ -63,8 +68,8 @@ LZ_INLINE W element(const void* array, int64_t offset) {
 }
 
 template <typename W>
-LZ_INLINE W inverse_deviation(const Norm& norm, int64_t channels, int64_t channel) {
-  const W variance = element<W>(norm.moments, kVariance * channels + channel) + W(norm.eps);
+LZ_INLINE W inverse_deviation(const Norm& norm, int64_t channel) {
+  const W variance = element<W>(norm.variance, channel) + W(norm.eps);
 #ifdef __CUDA_ARCH__
   return rsqrt(variance);
 #else
@@ -78,12 +83,13 @@ struct Affine {
   Lanes<W, V> mean, scale, shift;
   W slope;
 
-  LZ_INLINE Affine(const Norm& norm, int64_t channels, int64_t channel) : slope(norm.slope) {
+  LZ_INLINE Affine(const Norm& norm, int64_t channel) : slope(norm.slope) {
     LZ_EACH(i, V) {
-      mean[i] = element<W>(norm.moments, channel + i);
-      scale[i] =
-          element<W>(norm.weight, channel + i) * inverse_deviation<W>(norm, channels, channel + i);
-      shift[i] = element<W>(norm.bias, channel + i) - mean[i] * scale[i];
+      const W weight = norm.weight ? element<W>(norm.weight, channel + i) : W{1};
+      const W bias = norm.bias ? element<W>(norm.bias, channel + i) : W{0};
+      mean[i] = element<W>(norm.mean, channel + i);
+      scale[i] = weight * inverse_deviation<W>(norm, channel + i);
+      shift[i] = bias - mean[i] * scale[i];
     }
   }
 
@@ -103,15 +109,15 @@ template <typename W, int V>
 struct Gradient : Affine<W, V> {
   Lanes<W, V> per_y = {}, constant = {};
 
-  LZ_INLINE Gradient(const Norm& norm, const void* sums, int64_t channels, int64_t channel)
-      : Affine<W, V>(norm, channels, channel) {
-    if (sums == nullptr) return;
-    const W count = element<W>(norm.moments, kCount * channels), share = count > 0 ? -1 / count : 0;
+  LZ_INLINE Gradient(const Norm& norm, const NormSums& sums, int64_t channel)
+      : Affine<W, V>(norm, channel) {
+    if (sums.bias == nullptr) return;
+    const W count = element<W>(norm.count, 0), share = count > 0 ? -1 / count : 0;
     LZ_EACH(i, V) {
-      per_y[i] = share * this->scale[i] * element<W>(sums, channels + channel + i) *
-                 inverse_deviation<W>(norm, channels, channel + i);
+      per_y[i] = share * this->scale[i] * element<W>(sums.weight, channel + i) *
+                 inverse_deviation<W>(norm, channel + i);
       constant[i] =
-          share * this->scale[i] * element<W>(sums, channel + i) - per_y[i] * this->mean[i];
+          share * this->scale[i] * element<W>(sums.bias, channel + i) - per_y[i] * this->mean[i];
     }
   }
 
@@ -132,7 +138,7 @@ struct Pooling {
 
   LZ_INLINE Pooling(const Lanes<W, V>& first, const void* weight, int64_t channel) {
     LZ_EACH(i, V) {
-      const W scale = element<W>(weight, channel + i);
+      const W scale = weight ? element<W>(weight, channel + i) : W{1};
       pivot[i] = as_pivot(first[i]);
       direction[i] = scale > 0 ? 1 : scale < 0 ? -1 : 0;
     }
@@ -174,7 +180,7 @@ struct GroupScan {
 // Turns sums around the pivot, which the step left in the mean's place, into moments.
 template <typename W>
 struct MomentsTotal {
-  W* moments;
+  Moments to;
   int64_t channels, rows;
 
   // A third sum is the number of rows.
@@ -183,27 +189,37 @@ struct MomentsTotal {
     const double count = kSums == 3 ? sums[kSums - 1] : rows;
     const double shift = count > 0 ? sums[0] / count : 0, spread = sums[1] - sums[0] * shift;
     const double squares = spread < 0 ? 0 : spread;
-    moments[channel] = count > 0 ? moments[channel] + shift : 0;
+    W* moments = static_cast<W*>(to.batch);
+    const W mean = count > 0 ? moments[channel] + shift : 0;
+    const W unbiased = squares / (count > 1 ? count - 1 : 1);
+    moments[channel] = mean;
     moments[kVariance * channels + channel] = squares / (count > 1 ? count : 1);
-    moments[kUnbiasedVariance * channels + channel] = squares / (count > 1 ? count - 1 : 1);
+    moments[kUnbiasedVariance * channels + channel] = unbiased;
     moments[kCount * channels + channel] = count;
+    if (to.running.mean == nullptr || count < 2) return;
+    follow(static_cast<W*>(to.running.mean)[channel], mean);
+    follow(static_cast<W*>(to.running.variance)[channel], unbiased);
+    if (channel == 0) ++*to.running.batches;
+  }
+
+  LZ_INLINE void follow(W& running, W value) const {
+    running = W(1 - to.running.momentum) * running + W(to.running.momentum) * value;
   }
 };
 
 template <typename W, int V>
-LZ_INLINE void leave_pivot(void* moments, int64_t channel, const Lanes<W, V>& pivot) {
-  LZ_EACH(i, V) static_cast<W*>(moments)[channel + i] = pivot[i];
+LZ_INLINE void leave_pivot(const Moments& moments, int64_t channel, const Lanes<W, V>& pivot) {
+  LZ_EACH(i, V) static_cast<W*>(moments.batch)[channel + i] = pivot[i];
 }
 
 template <typename W>
 struct GradientTotal {
   Norm norm;
-  W* result;
-  int64_t channels;
+  NormSums to;
 
   LZ_INLINE void operator()(int64_t channel, const double (&sums)[2]) const {
-    result[channel] = sums[0];
-    result[channels + channel] = sums[1] * inverse_deviation<W>(norm, channels, channel);
+    static_cast<W*>(to.bias)[channel] = sums[0];
+    static_cast<W*>(to.weight)[channel] = sums[1] * inverse_deviation<W>(norm, channel);
   }
 };
 

@@ -1,10 +1,9 @@
-#include "batch_norm/batch_norm.h"
-#include "common/torch.h"
+#include "fused_layers/fused_layers.h"
+#include "norm_steps/arguments.h"
 
 namespace layerzoo::batch_norm {
 namespace {
 
-using Optional = std::optional<Tensor>;
 using Pair = std::tuple<Tensor, Tensor>;
 
 int64_t channels_of(const Tensor& x) {
@@ -12,34 +11,10 @@ int64_t channels_of(const Tensor& x) {
   return x.size(2);
 }
 
-// One call of a step on C channels of values like `x`.
-class Arguments {
+class Arguments : public NormArguments {
  public:
-  Call call;
-  const ScalarType type, wide;
-  const int64_t channels;
-
-  explicit Arguments(const Tensor& x) : Arguments(x, channels_of(x)) {}
-  Arguments(const Tensor& x, int64_t channels)
-      : call(x), type(x.scalar_type()), wide(wide_type(x)), channels(channels) {}
-
-  // A view may start anywhere in its storage, while the kernels load 16 bytes at a time.
-  template <typename T = void>
-  const T* input(const Optional& tensor, ScalarType expected, const Sizes& sizes) {
-    const T* values = call.input<T>(tensor, expected, sizes);
-    if (reinterpret_cast<uintptr_t>(values) % 16 == 0) return values;
-    return call.input<T>(kept_.emplace_back(torch::stable::clone(*tensor)));
-  }
-
-  Tensor per_channel(int64_t rows) { return call.empty({rows, channels}, wide); }
-  const void* weight(const Tensor& weight) { return call.input(weight, wide, {channels}); }
-  const void* sums(const Optional& sums) { return call.input(sums, wide, {2, channels}); }
-
-  Norm norm(const Tensor& moments, const Tensor& scale, const Tensor& bias, double eps,
-            double slope, bool of_batch = false) {
-    const int64_t rows = of_batch || moments.numel() != 2 * channels ? 4 : 2;
-    return {call.input(moments, wide, {rows, channels}), weight(scale), weight(bias), eps, slope};
-  }
+  using NormArguments::NormArguments;
+  explicit Arguments(const Tensor& x) : NormArguments(x, channels_of(x)) {}
 
   Rows stored_rows(const Tensor& x, const Optional& degree = {}) {
     require(x.dim() == 3, "values of three dimensions");
@@ -86,8 +61,7 @@ class Arguments {
   // For steps that have no kernel to make y as they go.
   Groups stored_groups(const Tensor& x, const Optional& projection = {}) {
     if (!projection) return groups(x).y;
-    const Tensor y = torch::stable::matmul(x, torch::stable::transpose(*projection, 0, 1));
-    kept_.push_back(y);
+    const Tensor y = keep(torch::stable::matmul(x, torch::stable::transpose(*projection, 0, 1)));
     return groups(y).y;
   }
 
@@ -107,9 +81,6 @@ class Arguments {
     const void* values = input(uv, type, {clouds, points, 2 * channels});
     return {dtype_of(uv), clouds, points, index.size(2), channels, values, call.indices(index)};
   }
-
- private:
-  std::vector<Tensor> kept_;
 };
 
 Tensor apply(Arguments& with, const Rows& y, const Norm& norm) {
@@ -120,14 +91,14 @@ Tensor apply(Arguments& with, const Rows& y, const Norm& norm) {
 
 Tensor sums_of(Arguments& with, const Rows& y, const Norm& norm, const Tensor& grad) {
   Tensor sums = with.per_channel(2);
-  RowSteps<DeviceRuntime>::sums(y, norm, with.like(y, grad), output(sums), with.call);
+  RowSteps<DeviceRuntime>::sums(y, norm, with.like(y, grad), with.rows_of(output(sums)), with.call);
   return sums;
 }
 
 Tensor rows_moments(Tensor x, Optional index, Optional offsets, Optional offset_weight) {
   Arguments with(x);
   Tensor moments = with.per_channel(4);
-  RowSteps<DeviceRuntime>::moments(with.rows(x, index, offsets, offset_weight), output(moments),
+  RowSteps<DeviceRuntime>::moments(with.rows(x, index, offsets, offset_weight), {output(moments)},
                                    with.call);
   return moments;
 }
@@ -154,9 +125,10 @@ Pair rows_backward(Tensor grad, Optional sums, bool keep_rows, Tensor x, Optiona
   const Rows y = with.rows(x, index, offsets, offset_weight);
   Tensor grad_y = with.call.empty({y.clouds, keep_rows ? y.rows : 0, y.channels}, with.type);
   Tensor grad_offset_weight = with.per_channel(offsets ? 3 : 0);
-  RowSteps<DeviceRuntime>::backward(
-      y, with.norm(moments, weight, bias, eps, slope, sums.has_value()), with.like(y, grad),
-      with.sums(sums), keep_rows ? output(grad_y) : nullptr, output(grad_offset_weight), with.call);
+  const Norm norm = with.norm(moments, weight, bias, eps, slope);
+  RowSteps<DeviceRuntime>::backward(y, norm, with.like(y, grad), with.sums(sums, norm),
+                                    keep_rows ? output(grad_y) : nullptr,
+                                    output(grad_offset_weight), with.call);
   return {grad_y, grad_offset_weight};
 }
 
@@ -169,12 +141,13 @@ std::tuple<Tensor, Tensor, Tensor> pool_moments(Tensor x, Optional projection, T
   auto* slots = output<int16_t>(slot);
 #ifdef USE_CUDA
   if (projection && has_projecting_kernel(input)) {
-    projected_moments(input, with.weight(weight), output(moments), output(best), slots, with.call);
+    projected_moments(input, with.vector(weight), {output(moments)}, output(best), slots,
+                      with.call);
     return {moments, best, slot};
   }
 #endif
-  PoolSteps<DeviceRuntime>::moments(with.stored_groups(x, projection), with.weight(weight),
-                                    output(moments), output(best), slots, with.call);
+  PoolSteps<DeviceRuntime>::moments(with.stored_groups(x, projection), with.vector(weight),
+                                    {output(moments)}, output(best), slots, with.call);
   return {moments, best, slot};
 }
 
@@ -199,8 +172,8 @@ Tensor pool_sums(Tensor grad_max, Optional grad_mean, Tensor x, Optional project
   if (!grad_mean) return sums_of(with, with.stored_rows(best), norm, grad_max);
   const Groups y = with.stored_groups(x, projection);
   Tensor sums = with.per_channel(2);
-  PoolSteps<DeviceRuntime>::sums(y, norm, with.pooled(y, grad_max, grad_mean, slot), output(sums),
-                                 with.call);
+  PoolSteps<DeviceRuntime>::sums(y, norm, with.pooled(y, grad_max, grad_mean, slot),
+                                 with.rows_of(output(sums)), with.call);
   return sums;
 }
 
@@ -209,18 +182,18 @@ Tensor pool_backward(Tensor grad_max, Optional grad_mean, Optional sums, Tensor 
                      Tensor bias, double eps, double slope) {
   Arguments with(best);
   const ProjectedGroups input = with.groups(x, projection);
-  const Norm norm = with.norm(moments, weight, bias, eps, slope, sums.has_value());
+  const Norm norm = with.norm(moments, weight, bias, eps, slope);
   const PooledGradient grad = with.pooled(input.y, grad_max, grad_mean, slot);
   Tensor grad_y = with.call.empty({input.y.groups, input.y.size, with.channels}, with.type);
 #ifdef USE_CUDA
   if (projection && !grad_mean && has_projecting_kernel(input)) {
     projected_backward(input, norm, grad, with.input(best, with.type, sizes_of(grad_max)),
-                       with.sums(sums), output(grad_y), with.call);
+                       with.sums(sums, norm), output(grad_y), with.call);
     return grad_y;
   }
 #endif
-  PoolSteps<DeviceRuntime>::backward(with.stored_groups(x, projection), norm, grad, with.sums(sums),
-                                     output(grad_y), with.call);
+  PoolSteps<DeviceRuntime>::backward(with.stored_groups(x, projection), norm, grad,
+                                     with.sums(sums, norm), output(grad_y), with.call);
   return grad_y;
 }
 
@@ -234,7 +207,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> edge_moments(Tensor uv, Tenso
   Tensor degree = with.call.empty({y.clouds, y.points}, ScalarType::Int);
   const EdgeSummary summary = {output(best), output<int16_t>(slot), output(mean),
                                output<int32_t>(degree)};
-  EdgeSteps<DeviceRuntime>::moments(y, with.weight(weight), output(moments), summary, with.call);
+  EdgeSteps<DeviceRuntime>::moments(y, with.vector(weight), {output(moments)}, summary, with.call);
   return {moments, best, slot, mean, degree};
 }
 
@@ -263,9 +236,9 @@ Tensor edge_backward(Tensor grad, Optional sums, Tensor uv, Tensor index, Tensor
       const_cast<void*>(with.input(mean, with.type, pooled)),
       const_cast<int32_t*>(with.input<int32_t>(degree, ScalarType::Int, {y.clouds, y.points}))};
   Tensor grad_uv = with.call.empty(sizes_of(uv), with.type);
+  const Norm norm = with.norm(moments, weight, bias, eps, slope);
   EdgeSteps<DeviceRuntime>::backward(
-      y, summary, with.norm(moments, weight, bias, eps, slope, sums.has_value()),
-      with.input(grad, with.type, pooled), with.sums(sums),
+      y, summary, norm, with.input(grad, with.type, pooled), with.sums(sums, norm),
       with.call.sorted_slots(index, deterministic).slots, output(grad_uv), with.call);
   return grad_uv;
 }
