@@ -15,6 +15,14 @@ from layerzoo.nn.patch_attention import PatchAttention
 from layerzoo.nn.quadratic_loss import QuadraticLoss
 from layerzoo.nn.set_abstraction import SetAbstraction
 from layerzoo.nn.sinkhorn_loss import SinkhornLoss
+from layerzoo.nn.sparse_conv import (
+    InverseConv,
+    SparseConv,
+    SparsePool,
+    SubmanifoldConv,
+    TransposedConv,
+)
+from layerzoo.nn.sparse_tensor import SparseTensor, VoxelGrid
 
 __all__ = [
     "BatchNormAct",
@@ -25,6 +33,7 @@ __all__ = [
     "EarthMoversLoss",
     "EdgeConv",
     "FeaturePropagation",
+    "InverseConv",
     "LovaszLoss",
     "NeighborConv",
     "NeighborFill",
@@ -33,4 +42,10 @@ __all__ = [
     "QuadraticLoss",
     "SetAbstraction",
     "SinkhornLoss",
+    "SparseConv",
+    "SparsePool",
+    "SparseTensor",
+    "SubmanifoldConv",
+    "TransposedConv",
+    "VoxelGrid",
 ]

@@ -14,6 +14,7 @@ from layerzoo.ops import (  # noqa: F401
 from layerzoo.ops._search import Neighbors
 from layerzoo.ops.ball_query import ball_query
 from layerzoo.ops.chamfer import chamfer_distance
+from layerzoo.ops.convolve import convolve_neighbors
 from layerzoo.ops.cross_entropy import cross_entropy
 from layerzoo.ops.earth_movers import earth_movers_distance
 from layerzoo.ops.farthest_point_sample import farthest_point_sample
@@ -22,18 +23,24 @@ from layerzoo.ops.interpolate import interpolate
 from layerzoo.ops.knn import knn
 from layerzoo.ops.lovasz import lovasz_softmax
 from layerzoo.ops.neighbor_fill import neighbor_fill
+from layerzoo.ops.neighbor_table import NeighborTable
 from layerzoo.ops.patch_attention import patch_attention
 from layerzoo.ops.quadratic_loss import quadratic_loss
 from layerzoo.ops.reduce import reduce_neighbors
 from layerzoo.ops.segments import reduce_by_index, reduce_segments, softmax_by_index
 from layerzoo.ops.serialize import Serialization, serialize
 from layerzoo.ops.sinkhorn import sinkhorn_divergence
+from layerzoo.ops.voxel_neighbors import voxel_neighbors
+from layerzoo.ops.voxelize import Voxels, voxelize
 
 __all__ = [
+    "NeighborTable",
     "Neighbors",
     "Serialization",
+    "Voxels",
     "ball_query",
     "chamfer_distance",
+    "convolve_neighbors",
     "cross_entropy",
     "earth_movers_distance",
     "farthest_point_sample",
@@ -50,4 +57,6 @@ __all__ = [
     "serialize",
     "sinkhorn_divergence",
     "softmax_by_index",
+    "voxel_neighbors",
+    "voxelize",
 ]

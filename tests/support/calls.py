@@ -44,6 +44,8 @@ CALLS = {
     ),
     "reduce_by_index": lambda x: ops.reduce_by_index(*grouped(x), "mean"),
     "softmax_by_index": lambda x: ops.softmax_by_index(*grouped(x)),
+    "convolve_neighbors": lambda x: ops.convolve_neighbors(x, index(x), x[:, :3].cos()),
+    "voxelize": lambda x: ops.voxelize(like(x)[0], 1.0, capacity=4).pool(x[0]),
     "interpolate": lambda x: ops.interpolate(like(x), x, x),
     "quadratic_loss": lambda x: ops.quadratic_loss(x),
     "cross_entropy": lambda x: ops.cross_entropy(x, LABELS.to(x.device), focal_gamma=2),

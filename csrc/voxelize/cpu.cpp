@@ -1,0 +1,51 @@
+// Clouds are sorted side by side, and one thread then numbers the runs.
+#include <algorithm>
+#include <utility>
+
+#include "voxelize/voxelize.h"
+
+namespace layerzoo {
+
+void voxelize(const Voxelization& job, CpuRuntime& runtime) {
+  const Clouds& clouds = job.clouds;
+  for (int64_t entry = 0; entry <= clouds.count; ++entry) clouds.check(entry, false);
+
+  constexpr uint64_t kInNoVoxel = ~uint64_t{0}, kOutOfRange = kInNoVoxel - 1;
+  Cell* cells = runtime.scratch<Cell>(job.rows);
+  auto* keys = runtime.scratch<std::pair<uint64_t, int>>(job.rows);
+  runtime.parallel_for(job.rows, grain_for(50), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      bool is_out;
+      cells[row] = job.dtype == DType::kFloat64 ? cell_of<double>(job, row, is_out)
+                                                : cell_of<float>(job, row, is_out);
+      const uint64_t spare = is_out ? kOutOfRange : kInNoVoxel;
+      keys[row] = {cells[row].cloud < clouds.count ? z_order(cells[row]) : spare, row};
+    }
+  });
+  runtime.parallel_for(clouds.count, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t cloud = begin; cloud < end; ++cloud) {
+      std::sort(keys + clouds.start(cloud), keys + clouds.start(cloud + 1));
+    }
+  });
+
+  int* sorted = runtime.scratch<int>(job.rows);
+  int64_t& fault = job.summary[job.levels * (clouds.count + 1)] = 0;
+  int64_t front = 0, back = job.rows;
+  for (int64_t i = 0; i < job.rows; ++i) {
+    const auto [key, row] = keys[i];
+    sorted[key < kOutOfRange ? front++ : --back] = row;
+    if (key == kOutOfRange) fault = std::max<int64_t>(fault, row + 1);
+  }
+  std::sort(sorted + back, sorted + job.rows);
+
+  int64_t voxels[kMostLevels] = {};
+  for (int64_t position = 0; position <= job.rows; ++position) {
+    const Place place(job, cells, sorted, position);
+    for (int level = 0; level < job.levels; ++level) {
+      voxels[level] += place.starts_voxel(level);
+      place.write(job, level, voxels[level] - 1, level > 0 ? voxels[level - 1] - 1 : 0);
+    }
+  }
+}
+
+}  // namespace layerzoo
