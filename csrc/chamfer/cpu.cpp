@@ -19,7 +19,7 @@ const T* find_nearest(const Chamfer<T>& op, int side, int64_t* nearest, CpuRunti
     find_neighbors(nearest_search(op, side, nearest, squared), runtime);
     return squared;
   }
-  const int64_t grain = grain_for(op.batch[1 - side].capacity * op.dimensions);
+  const int64_t grain = grain_for(typical_length(op.batch[1 - side]) * op.dimensions);
   runtime.parallel_for(op.batch[side].rows, grain, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) try_every_point(op, side, row, nearest, squared);
   });
@@ -32,11 +32,11 @@ void sum_pulls(const Chamfer<T>& op, const ChamferGradient<T>& grads, int64_t di
                int64_t pair) {
   const int64_t dimensions = op.dimensions;
   T* gradient = grads.gradient[side] + op.row(side, pair, 0) * dimensions;
-  for (int64_t i = 0; i < op.batch[side].capacity; ++i) {
+  for (int64_t i = 0; i < room_of(op.batch[side], pair); ++i) {
     const Pull<T> pull(op, grads, divisor, side, pair, i);
     for (int64_t axis = 0; axis < dimensions; ++axis) gradient[i * dimensions + axis] = pull[axis];
   }
-  for (int64_t j = 0; j < op.batch[1 - side].capacity; ++j) {
+  for (int64_t j = 0; j < room_of(op.batch[1 - side], pair); ++j) {
     const Pull<T> pull(op, grads, divisor, 1 - side, pair, j);
     if (pull.neighbor < 0) continue;
     for (int64_t axis = 0; axis < dimensions; ++axis) {
@@ -58,7 +58,8 @@ void chamfer_distance(const Chamfer<T>& op, const ChamferResult<T>& result, CpuR
       const int64_t count = op.counted(side, pair);
       double sum = 0;
       for (int64_t i = 0; i < count; ++i) {
-        sum += op.term(side, pair, i, squared[side][op.row(side, pair, i)]);
+        const int64_t row = op.row(side, pair, i);
+        sum += op.term(side, pair, i, squared[side][row], result.nearest[side][row]);
       }
       if (count > 0) loss += sum / count;
     }
@@ -71,7 +72,8 @@ void chamfer_distance(const Chamfer<T>& op, const ChamferResult<T>& result, CpuR
 template <typename T>
 void chamfer_backward(const Chamfer<T>& op, const ChamferGradient<T>& grads, CpuRuntime& runtime) {
   const int64_t divisor = divisor_of(op);
-  const int64_t grain = grain_for((op.batch[0].capacity + op.batch[1].capacity) * op.dimensions);
+  const int64_t grain =
+      grain_for((typical_length(op.batch[0]) + typical_length(op.batch[1])) * op.dimensions);
   runtime.parallel_for(2 * op.pairs(), grain, [&](int64_t begin, int64_t end) {
     for (int64_t cloud = begin; cloud < end; ++cloud) {
       sum_pulls(op, grads, divisor, cloud % 2, cloud / 2);

@@ -16,13 +16,15 @@ __global__ void search_any_dimensions(const __grid_constant__ Chamfer<T> op, int
 
 template <typename T>
 __global__ void sum_tiles(const __grid_constant__ Chamfer<T> op, const T* x_squared,
-                          const T* y_squared, Tiling tiling, double* shares) {
+                          const T* y_squared, const __grid_constant__ ChamferResult<T> result,
+                          PairTiling tiling, double* shares) {
   const auto [pair, side, first_row] = tiling[blockIdx.x];
   const T* squared = side ? y_squared : x_squared;
   const int64_t count = op.counted(side, pair), end = min(first_row + tiling.rows, count);
   double sum = 0;
   for (int64_t i = first_row + threadIdx.x; i < end; i += blockDim.x) {
-    sum += op.term(side, pair, i, squared[op.row(side, pair, i)]);
+    const int64_t row = op.row(side, pair, i);
+    sum += op.term(side, pair, i, squared[row], result.nearest[side][row]);
   }
   sum = block_sum(sum);
   if (threadIdx.x == 0) shares[blockIdx.x] = count ? sum / count : 0;
@@ -31,9 +33,12 @@ __global__ void sum_tiles(const __grid_constant__ Chamfer<T> op, const T* x_squa
 // A block to a value of the loss.
 template <typename T>
 __global__ void sum_shares(const __grid_constant__ Chamfer<T> op, const double* shares,
-                           int64_t count, T* loss) {
+                           PairTiling tiling, T* loss) {
+  const int64_t end =
+      op.reduction == Reduction::kNone ? tiling.first(blockIdx.x + 1) : tiling.total;
   double sum = 0;
-  for (int64_t i = threadIdx.x; i < count; i += blockDim.x) sum += shares[blockIdx.x * count + i];
+  for (int64_t i = tiling.first(blockIdx.x) + threadIdx.x; i < end; i += blockDim.x)
+    sum += shares[i];
   sum = block_sum(sum) / block_divisor(op);
   if (threadIdx.x == 0) loss[blockIdx.x] = sum;
 }
@@ -52,7 +57,7 @@ Shares search_each_side(const Chamfer<T>& op, const ChamferResult<T>& result,
     }
   }
   const Shares shares(op, 1024, runtime);
-  launch(sum_tiles<T>, {shares.tiling.total, 256}, runtime, op, squared[0], squared[1],
+  launch(sum_tiles<T>, {shares.tiling.total, 256}, runtime, op, squared[0], squared[1], result,
          shares.tiling, shares.values);
   return shares;
 }
@@ -60,11 +65,14 @@ Shares search_each_side(const Chamfer<T>& op, const ChamferResult<T>& result,
 template <typename T>
 Shares find_shares(const Chamfer<T>& op, const ChamferResult<T>& result, CudaRuntime& runtime) {
   if constexpr (std::is_same_v<T, float>) {
-    const double fewer = std::min(op.batch[0].capacity, op.batch[1].capacity);
-    const double more = std::max(op.batch[0].capacity, op.batch[1].capacity);
+    const double fewer = std::min(typical_length(op.batch[0]), typical_length(op.batch[1]));
+    const double more = std::max(typical_length(op.batch[0]), typical_length(op.batch[1]));
+    // One pair of a packed batch may hold nearly all its rows; its scan must stay short too.
+    const bool is_bounded = std::max(op.batch[0].capacity, op.batch[1].capacity) <= 1 << 17;
     const double rows = op.batch[0].rows + op.batch[1].rows;
     // On an H200, a tree costs as much as this many pairs of points.
-    const bool is_small = more <= 32768 && op.pairs() * fewer * more <= 2.5e8 + 400 * rows;
+    const bool is_small =
+        is_bounded && more <= 32768 && op.pairs() * fewer * more <= 2.5e8 + 400 * rows;
     if (op.dimensions <= 3 && is_small) return chamfer::scan_pairs(op, result, runtime);
     // The points in a leaf of a much sparser cloud have no neighbours in common.
     if (op.dimensions <= 3 && more <= 8 * fewer && rows > 0 && rows <= kMaxSearchRows) {
@@ -81,7 +89,7 @@ void chamfer_distance(const Chamfer<T>& op, const ChamferResult<T>& result, Cuda
   const auto [tiling, shares] = find_shares(op, result, runtime);
   const bool per_pair = op.reduction == Reduction::kNone;
   launch(sum_shares<T>, {per_pair ? op.pairs() : 1, per_pair ? 128 : 1024}, runtime, op, shares,
-         per_pair ? tiling.of_pair : tiling.total, result.loss);
+         tiling, result.loss);
 }
 
 template void chamfer_distance(const Chamfer<float>&, const ChamferResult<float>&, CudaRuntime&);

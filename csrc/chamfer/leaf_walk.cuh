@@ -21,13 +21,13 @@ struct Place {
 
   __device__ Place(const Chamfer<float>& op, int side, int64_t pair)
       : cloud(2 * pair + side),
-        start(pair * (op.batch[0].capacity + op.batch[1].capacity) + side * op.batch[0].capacity),
+        start(op.batch[0].start(pair + side) + op.batch[1].start(pair)),
         length(op.counted(side, pair)) {}
 
   __device__ int64_t first_box(int level) const { return spatial::first_box(start, cloud, level); }
 };
 
-static __global__ void join_clouds(const __grid_constant__ Chamfer<float> op, Tiling tiling,
+static __global__ void join_clouds(const __grid_constant__ Chamfer<float> op, PairTiling tiling,
                                    float* joined, int* starts, int* lengths) {
   const auto [pair, side, first_row] = tiling[blockIdx.x];
   const Place place(op, side, pair);
@@ -125,13 +125,14 @@ __device__ __forceinline__ Rank walk_together(const Tree& tree, const Place& pla
 static __global__ void __launch_bounds__(kWalkWarps* kWarp)
     walk_and_sum(const __grid_constant__ Chamfer<float> op,
                  const __grid_constant__ ChamferResult<float> result,
-                 const __grid_constant__ Tree tree, Tiling tiling, double* shares) {
+                 const __grid_constant__ Tree tree, PairTiling tiling, double* shares) {
   __shared__ Point staged[kWalkWarps][kWarp];
   const int64_t tile = global_thread() / kWarp;
   if (tile >= tiling.total) return;
   const auto [pair, side, first_row] = tiling[tile];
   const Place own(op, side, pair);
-  int row = first_row + spatial::lane_id(), nearest = -1;
+  int row = first_row + spatial::lane_id();
+  int64_t nearest = -1;
   double term = 0;
   if (first_row < own.length) {
     const int64_t leaf = own.first_box(0) + first_row / kWarp;
@@ -142,11 +143,11 @@ static __global__ void __launch_bounds__(kWalkWarps* kWarp)
                                     start, staged[threadIdx.x / kWarp]);
     if (row < own.length) {
       row = tree.order[own.start + row] - own.start;
-      if (best < start) nearest = best.index;
-      term = op.term(side, pair, row, best < start ? best.rank() : INFINITY);
+      if (best < start) nearest = op.index_of(1 - side, pair, best.index);
+      term = op.term(side, pair, row, best < start ? best.rank() : INFINITY, nearest);
     }
   }
-  if (row < op.batch[side].capacity) result.nearest[side][op.row(side, pair, row)] = nearest;
+  if (row < room_of(op.batch[side], pair)) result.nearest[side][op.row(side, pair, row)] = nearest;
   term = warp_sum(term);
   if (spatial::lane_id() == 0) shares[tile] = own.length ? term / own.length : 0;
 }
@@ -157,7 +158,7 @@ inline Shares walk_leaves(const Chamfer<float>& op, const ChamferResult<float>& 
   const int64_t clouds = 2 * op.pairs(), rows = op.batch[0].rows + op.batch[1].rows;
   float* joined = runtime.scratch<float>(rows * op.dimensions);
   int *starts = runtime.scratch<int>(2 * clouds), *lengths = starts + clouds;
-  const Tiling copies(op, 256);
+  const PairTiling copies(op.batch, 256);
   launch(join_clouds, {copies.total, copies.rows}, runtime, op, copies, joined, starts, lengths);
 
   const Batch batch{

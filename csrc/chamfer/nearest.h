@@ -16,6 +16,7 @@ Search nearest_search(const Chamfer<T>& op, int side, int64_t* nearest, T* squar
           .query_batch = op.batch[side],
           .batch = op.batch[1 - side],
           .k = 1,
+          .as_rows = is_packed(op.batch[side]),
           .index = nearest,
           .squared_distance = squared};
 }
@@ -24,7 +25,7 @@ Search nearest_search(const Chamfer<T>& op, int side, int64_t* nearest, T* squar
 template <typename T>
 LZ_INLINE void try_every_point(const Chamfer<T>& op, int side, int64_t row, int64_t* nearest,
                                T* squared) {
-  const int64_t pair = row / op.batch[side].capacity, i = row % op.batch[side].capacity;
+  const auto [pair, i] = locate_row(op.batch[side], row);
   const int64_t candidates = i < op.counted(side, pair) ? op.batch[1 - side].length(pair) : 0;
   int64_t best = -1;
   T least = std::numeric_limits<T>::infinity();
@@ -33,7 +34,7 @@ LZ_INLINE void try_every_point(const Chamfer<T>& op, int side, int64_t row, int6
         squared_distance(op.point(side, pair, i), op.point(1 - side, pair, j), op.dimensions);
     if (distance < least) least = distance, best = j;
   }
-  nearest[row] = best;
+  nearest[row] = op.index_of(1 - side, pair, best);
   squared[row] = least;
 }
 

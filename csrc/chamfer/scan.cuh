@@ -32,7 +32,7 @@ struct Candidate {
 // share of the other cloud, which is broadcast from shared memory.
 static __global__ void __launch_bounds__(kScanThreads, 4)
     scan_and_sum(const __grid_constant__ Chamfer<float> op,
-                 const __grid_constant__ ChamferResult<float> result, Tiling tiling,
+                 const __grid_constant__ ChamferResult<float> result, PairTiling tiling,
                  double* shares) {
   __shared__ float4 staged[kStaged];
   __shared__ Candidate candidates[kScanWarps][kScanRows];
@@ -81,8 +81,8 @@ static __global__ void __launch_bounds__(kScanThreads, 4)
 
   const int i = first_row + threadIdx.x;
   double term = 0;
-  if (threadIdx.x < kScanRows && i < op.batch[side].capacity) {
-    int nearest = -1;
+  if (threadIdx.x < kScanRows && i < room_of(op.batch[side], pair)) {
+    int64_t nearest = -1;
     if (i < count) {
       Candidate winner = {INFINITY, 0};
       for (const auto& of_warp : candidates) {
@@ -97,7 +97,8 @@ static __global__ void __launch_bounds__(kScanThreads, 4)
         const float distance = distance_between(row, load_point(other, j, dimensions));
         if (distance == winner.distance && distance < INFINITY) nearest = j;
       }
-      term = op.term(side, pair, i, winner.distance);
+      nearest = op.index_of(1 - side, pair, nearest);
+      term = op.term(side, pair, i, winner.distance, nearest);
     }
     result.nearest[side][op.row(side, pair, i)] = nearest;
   }

@@ -1,44 +1,20 @@
-// How kernels divide a batch of pairs: into tiles of one cloud's rows.
+// What the kernels that go through a batch tile by tile share.
 #pragma once
 
 #include "chamfer/chamfer.h"
 #include "common/cuda.cuh"
+#include "packed/pair_tiling.h"
 
 namespace layerzoo {
 
-struct Tile {
-  int64_t pair;
-  int side;
-  int64_t first_row;
-};
-
-// A pair's tiles are consecutive: those of x, then those of y.
-struct Tiling {
-  int rows;
-  int64_t of_x, of_pair, total;
-
-  template <typename T>
-  Tiling(const Chamfer<T>& op, int rows)
-      : rows(rows),
-        of_x(ceil_div(op.batch[0].capacity, rows)),
-        of_pair(of_x + ceil_div(op.batch[1].capacity, rows)),
-        total(op.pairs() * of_pair) {}
-
-  __device__ Tile operator[](unsigned tile) const {
-    const unsigned per_pair = of_pair, place = tile % per_pair;
-    const int side = place >= of_x;
-    return {tile / per_pair, side, (place - side * of_x) * rows};
-  }
-};
-
 // What each tile adds to its pair's loss.
 struct Shares {
-  Tiling tiling;
+  PairTiling tiling;
   double* values;
 
   template <typename T>
   Shares(const Chamfer<T>& op, int rows, Allocator& memory)
-      : tiling(op, rows), values(memory.scratch<double>(tiling.total)) {}
+      : tiling(op.batch, rows), values(memory.scratch<double>(tiling.total)) {}
 };
 
 // What the loss is divided by, in every thread of the block.

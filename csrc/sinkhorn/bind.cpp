@@ -1,34 +1,30 @@
 #include <cmath>
 
 #include "common/torch.h"
+#include "packed/binding.h"
 #include "sinkhorn/sinkhorn.h"
 
 namespace layerzoo {
 namespace {
 
-std::tuple<Tensor, Tensor, Tensor> divergence(Tensor x, Tensor y, std::optional<Tensor> x_lengths,
-                                              std::optional<Tensor> y_lengths, double blur,
+std::tuple<Tensor, Tensor, Tensor> divergence(Tensor x, Tensor y, std::optional<Tensor> x_bounds,
+                                              std::optional<Tensor> y_bounds, double blur,
                                               double scaling) {
   Call call(x);
-  const Batch xs = call.padded_batch(x, x_lengths, "x_lengths");
-  const Batch ys = call.padded_batch(y, y_lengths, "y_lengths");
+  const auto batches = paired_batches(call, x, y, x_bounds, y_bounds);
   const ScalarType type = x.scalar_type();
-  const int64_t dimensions = x.size(2);
-  require(type == wide_type(x), "float32 or float64 points");
-  require(dimensions > 0, "points with at least one coordinate");
   require(blur > 0 && std::isfinite(blur), "a finite blur above 0");
-  require(scaling > 0 && scaling < 1, "a scaling between 0 and 1");
-  Tensor result = call.empty({xs.clouds}, type);
+  require(scaling > 0 && scaling <= kMaxScaling, "a scaling above 0 and at most 0.9999");
+  Tensor result = call.empty({batches[0].clouds}, type);
   Tensor x_gradient = call.empty(sizes_of(x), type), y_gradient = call.empty(sizes_of(y), type);
   const auto solve = [&]<typename T>(T) {
-    const Sinkhorn<T> op{
-        .batch = {xs, ys},
-        .points = {call.input<T>(x), call.input<T>(y, type, {xs.clouds, ys.capacity, dimensions})},
-        .dimensions = dimensions,
-        .blur = blur,
-        .scaling = scaling,
-        .divergence = output<T>(result),
-        .gradient = {output<T>(x_gradient), output<T>(y_gradient)}};
+    const Sinkhorn<T> op{.batch = {batches[0], batches[1]},
+                         .points = {call.input<T>(x), call.input<T>(y)},
+                         .dimensions = sizes_of(x).back(),
+                         .blur = blur,
+                         .scaling = scaling,
+                         .divergence = output<T>(result),
+                         .gradient = {output<T>(x_gradient), output<T>(y_gradient)}};
     sinkhorn_divergence(op, call);
   };
   type == ScalarType::Double ? solve(double{}) : solve(float{});
@@ -37,6 +33,9 @@ std::tuple<Tensor, Tensor, Tensor> divergence(Tensor x, Tensor y, std::optional<
 
 }  // namespace
 
-LZ_REGISTER(library) { library.impl("sinkhorn_divergence", TORCH_BOX(&divergence)); }
+LZ_REGISTER(library) {
+  library.impl("sinkhorn_divergence", TORCH_BOX(&divergence));
+  library.impl("sinkhorn_divergence_packed", TORCH_BOX(&divergence));
+}
 
 }  // namespace layerzoo

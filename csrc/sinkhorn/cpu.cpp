@@ -103,7 +103,9 @@ class RowUpdater {
 // Updates the potentials in slots [begin, end) of the batch.
 template <typename T>
 void update_slots(const Solver<T>& solver, int64_t pass, int64_t begin, int64_t end) {
-  for (int64_t pair = begin / solver.slots(); pair * solver.slots() < end; ++pair) {
+  const auto first_of = [&](int64_t pair) { return solver.first_slot(pair, 0, 0); };
+  for (int64_t pair = find_cloud(solver.op.batch[0], begin, first_of); first_of(pair) < end;
+       ++pair) {
     if (pass >= solver.schedules[pair].passes) continue;
     for (int which = 0; which < 4; ++which) {
       const Softmin<T> task = solver.softmin(pair, pass, which / 2, which % 2);
@@ -129,7 +131,7 @@ void sinkhorn_divergence(const Sinkhorn<T>& op, CpuRuntime& runtime) {
   }
   for (int64_t pass = 0; pass < passes; ++pass) {
     runtime.parallel_for(
-        solver.pairs() * solver.slots(), grain_for(solver.slots()),
+        solver.slots(), grain_for(solver.slots() / solver.pairs()),
         [&](int64_t begin, int64_t end) { update_slots(solver, pass, begin, end); });
   }
   for (int64_t pair = 0; pair < solver.pairs(); ++pair) {

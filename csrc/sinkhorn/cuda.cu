@@ -2,6 +2,7 @@
 // depends on the data, so they run in one cooperative kernel and the host never learns it.
 #include <cooperative_groups.h>
 
+#include "packed/pair_tiling.h"
 #include "sinkhorn/sweeps.cuh"
 
 namespace layerzoo {
@@ -58,18 +59,16 @@ __global__ void plan(const __grid_constant__ Solver<T> solver, PassCount* most_p
 // A tile is `Sweep::kRows` points of x or y, towards x or y. Blocks stride over the batch's tiles.
 template <typename Sweep, typename T = typename Sweep::Value>
 __global__ void __launch_bounds__(kSweepThreads, 2)
-    anneal(const __grid_constant__ Solver<T> solver, const PassCount* most_passes, int x_tiles,
-           int y_tiles) {
+    anneal(const __grid_constant__ Solver<T> solver, const PassCount* most_passes,
+           const __grid_constant__ PairTiling tiling) {
   const int64_t passes = *most_passes;
-  const int pair_tiles = 2 * (x_tiles + y_tiles), tiles = solver.pairs() * pair_tiles;
+  const int tiles = 2 * tiling.total;
   for (int64_t pass = 0; pass < passes; ++pass) {
     if (pass > 0) cooperative_groups::this_grid().sync();
     for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-      const int pair = tile / pair_tiles, to = tile % 2, place = tile % pair_tiles / 2;
-      const int from = place >= x_tiles;
-      const int64_t first_row = int64_t{place - from * x_tiles} * Sweep::kRows;
+      const auto [pair, from, first_row] = tiling[tile / 2];
       if (pass >= solver.schedules[pair].passes || first_row >= solver.length(pair, from)) continue;
-      Sweep::run(solver.softmin(pair, pass, from, to), first_row);
+      Sweep::run(solver.softmin(pair, pass, from, tile % 2), first_row);
     }
   }
 }
@@ -85,17 +84,15 @@ __global__ void conclude(const __grid_constant__ Solver<T> solver) {
 
 template <typename Sweep, typename T>
 void run_passes(Solver<T> solver, const PassCount* most_passes, CudaRuntime& runtime) {
-  const auto tiles_of = [&](int side) {
-    return ceil_div(solver.op.batch[side].capacity, Sweep::kRows);
-  };
-  const int64_t tiles = solver.pairs() * 2 * (tiles_of(0) + tiles_of(1));
+  PairTiling tiling(solver.op.batch, Sweep::kRows);
+  const int64_t tiles = 2 * tiling.total;
   if (tiles == 0) return;
   if (tiles > INT32_MAX / 2) throw std::invalid_argument("the input is too large for one launch");
-  int x_tiles = tiles_of(0), y_tiles = tiles_of(1), resident;
+  int resident;
   const void* kernel = reinterpret_cast<const void*>(anneal<Sweep>);  // as CUDA 12.0 takes it
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kSweepThreads, 0));
   const unsigned blocks = std::min<int64_t>(tiles, resident * multiprocessors());
-  void* arguments[] = {&solver, &most_passes, &x_tiles, &y_tiles};
+  void* arguments[] = {&solver, &most_passes, &tiling};
   check_cuda(
       cudaLaunchCooperativeKernel(kernel, blocks, kSweepThreads, arguments, 0, runtime.stream()));
 }

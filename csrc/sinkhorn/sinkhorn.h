@@ -3,18 +3,21 @@
 // Padded rows get a gradient of 0. Memory is linear in N + M, and every sum has a fixed order.
 #pragma once
 
-#include "common/batch.h"
 #include "common/runtime.h"
+#include "packed/layout.h"
 
 namespace layerzoo {
 
+// The number of passes grows as 1 / (1 - scaling), and nothing can interrupt them.
+constexpr double kMaxScaling = 0.9999;
+
 template <typename T>  // float or double
 struct Sinkhorn {
-  Batch batch[2];      // of x and of y, both padded
-  const T* points[2];  // (B, N, D) and (B, M, D)
+  Batch batch[2];      // of x and of y, both padded or both packed
+  const T* points[2];  // (rows, D) each
   int64_t dimensions;  // D
   double blur;         // above 0; the last temperature is its square
-  double scaling;      // between 0 and 1: the ratio of one scale to the one before
+  double scaling;      // up to kMaxScaling: the ratio of one scale to the one before
   T* divergence;       // (B,)
   T* gradient[2];      // like `points`
 };

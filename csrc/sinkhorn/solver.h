@@ -36,17 +36,17 @@ template <typename T>
 struct Solver {
   Sinkhorn<T> op;
   Schedule<T>* schedules;  // (B,)
-  T* potentials;           // (2, B, slots): passes write to the two halves in turn
-  T* slopes;               // (B, slots, D)
+  T* potentials;           // (2, slots): passes write to the two halves in turn
+  T* slopes;               // (slots, D)
 
   Solver(const Sinkhorn<T>& op, Allocator& memory)
       : op(op),
         schedules(memory.scratch<Schedule<T>>(pairs())),
-        potentials(memory.scratch<T>(2 * pairs() * slots())),
-        slopes(memory.scratch<T>(pairs() * slots() * op.dimensions)) {}
+        potentials(memory.scratch<T>(2 * slots())),
+        slopes(memory.scratch<T>(slots() * op.dimensions)) {}
 
   LZ_INLINE int64_t pairs() const { return op.batch[0].clouds; }
-  LZ_INLINE int64_t slots() const { return 2 * (op.batch[0].capacity + op.batch[1].capacity); }
+  LZ_INLINE int64_t slots() const { return 2 * (op.batch[0].rows + op.batch[1].rows); }
 
   // Sides are 0 for x and 1 for y.
   LZ_INLINE int64_t length(int64_t pair, int side) const { return op.batch[side].length(pair); }
@@ -58,9 +58,10 @@ struct Solver {
   }
 
   LZ_INLINE int64_t first_slot(int64_t pair, int from, int to) const {
-    return pair * slots() + from * 2 * op.batch[0].capacity + to * op.batch[from].capacity;
+    const int64_t rows_before = op.batch[0].start(pair + from) + op.batch[1].start(pair);
+    return 2 * rows_before + (op.batch[from].start(pair + to) - op.batch[from].start(pair));
   }
-  LZ_INLINE T* written_by(int64_t pass) const { return potentials + pass % 2 * pairs() * slots(); }
+  LZ_INLINE T* written_by(int64_t pass) const { return potentials + pass % 2 * slots(); }
 
   LZ_INLINE Softmin<T> softmin(int64_t pair, int64_t pass, int from, int to) const {
     const Schedule<T>& schedule = schedules[pair];
@@ -86,10 +87,11 @@ struct Solver {
     const int64_t count = length(pair, side), dimensions = op.dimensions;
     const int64_t across = first_slot(pair, side, 1 - side), within = first_slot(pair, side, side);
     const T unsolved = schedule.is_finite ? 0 : std::numeric_limits<T>::quiet_NaN();
-    const T weight = schedule.passes ? schedule.unit / count : 0;
+    const double weight = schedule.passes ? schedule.unit / count : 0;
     double sum = 0;
-    for (int64_t i = first; i < op.batch[side].capacity; i += stride) {
-      T* gradient = op.gradient[side] + first_value(pair, side) + i * dimensions;
+    T* const gradients = op.gradient[side] + first_value(pair, side);
+    for (int64_t i = first, room = room_of(op.batch[side], pair); i < room; i += stride) {
+      T* gradient = gradients + i * dimensions;
       if (i >= count || schedule.passes == 0) {
         for (int64_t axis = 0; axis < dimensions; ++axis) gradient[axis] = i < count ? unsolved : 0;
         continue;

@@ -24,6 +24,8 @@ class ChamferLoss(nn.Module):
         *,
         x_lengths: Tensor | None = None,
         y_lengths: Tensor | None = None,
+        x_offsets: Tensor | None = None,
+        y_offsets: Tensor | None = None,
     ) -> Tensor:
         return chamfer_distance(
             x,
@@ -31,6 +33,8 @@ class ChamferLoss(nn.Module):
             metric=self.metric,
             x_lengths=x_lengths,
             y_lengths=y_lengths,
+            x_offsets=x_offsets,
+            y_offsets=y_offsets,
             reduction=self.reduction,
         )
 

@@ -25,6 +25,8 @@ class SinkhornLoss(nn.Module):
         *,
         x_lengths: Tensor | None = None,
         y_lengths: Tensor | None = None,
+        x_offsets: Tensor | None = None,
+        y_offsets: Tensor | None = None,
     ) -> Tensor:
         return sinkhorn_divergence(
             x,
@@ -33,6 +35,8 @@ class SinkhornLoss(nn.Module):
             scaling=self.scaling,
             x_lengths=x_lengths,
             y_lengths=y_lengths,
+            x_offsets=x_offsets,
+            y_offsets=y_offsets,
             reduction=self.reduction,
         )
 

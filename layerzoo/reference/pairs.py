@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from layerzoo.reference.common import check_range
+from layerzoo.reference.packed import cloud_slices
 
 
 def lengths_of(name: str, points: Tensor, lengths: Tensor | None) -> Tensor:
@@ -11,6 +12,21 @@ def lengths_of(name: str, points: Tensor, lengths: Tensor | None) -> Tensor:
         return points.new_full(points.shape[:1], points.shape[1], dtype=torch.int64)
     check_range(name, lengths, 0, points.shape[1], ValueError)
     return lengths.long()
+
+
+def packed_pairs(
+    x: Tensor, y: Tensor, x_offsets: Tensor, y_offsets: Tensor
+) -> list[tuple[int, slice, slice]]:
+    """The number and the rows of each pair that has no empty cloud."""
+    sides = (
+        cloud_slices("x_offsets", x_offsets, len(x)),
+        cloud_slices("y_offsets", y_offsets, len(y)),
+    )
+    return [
+        (pair, xs, ys)
+        for pair, (xs, ys) in enumerate(zip(*sides, strict=True))
+        if xs.start < xs.stop and ys.start < ys.stop
+    ]
 
 
 def counted_pairs(clouds: int, x_lengths: Tensor | None, y_lengths: Tensor | None) -> Tensor | int:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from layerzoo.reference.pairs import lengths_of
+from layerzoo.reference.pairs import lengths_of, packed_pairs
 
 # A blur below this share of the first scale would overflow 1 / blur**2 in float32.
 _FINEST_SCALE = 2.0**-50
@@ -30,6 +30,16 @@ def sinkhorn_divergence(
         if n and m:
             solution = _solve_pair(x[b, :n], y[b, :m], blur, scaling)
             divergence[b], x_gradient[b, :n], y_gradient[b, :m] = solution
+    return divergence, x_gradient, y_gradient
+
+
+def sinkhorn_divergence_packed(
+    x: Tensor, y: Tensor, x_offsets: Tensor, y_offsets: Tensor, blur: float, scaling: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    divergence = x.new_zeros(len(x_offsets) - 1)
+    x_gradient, y_gradient = x.new_zeros(x.shape), y.new_zeros(y.shape)
+    for b, xs, ys in packed_pairs(x, y, x_offsets, y_offsets):
+        divergence[b], x_gradient[xs], y_gradient[ys] = _solve_pair(x[xs], y[ys], blur, scaling)
     return divergence, x_gradient, y_gradient
 
 

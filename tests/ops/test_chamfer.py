@@ -96,6 +96,33 @@ def test_kernels_agree_with_the_reference_on_ties(device, dimensions, metric, in
     )
 
 
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("n", "dimensions"), [(9, 3), (9, 5), (9, 9), (40_000, 3)])
+def test_a_point_too_far_away_to_square_keeps_its_gradient(device, metric, n, dimensions):
+    x, y = torch.randn(1, n, dimensions), torch.randn(1, n, dimensions)
+    x[0, 3, 0], y[0, 2, 0] = 5e19, 2e19  # too far from each other, and from the rest
+    found = loss_and_gradients(chamfer_distance, x.to(device), y.to(device), metric=metric)
+    expected = loss_and_gradients(by_definition, x.double(), y.double(), metric=metric)
+    assert_close(found[0], expected[0][0], rtol=1e-6, atol=0)
+    assert found[1].isfinite().all()
+    assert found[2].isfinite().all()
+    assert_close(found[1][0, 3], expected[1][0, 3], rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("dtype", "far"), [(torch.float32, 2e19), (torch.float64, 1.5e154)])
+def test_the_reference_finds_far_points_too(device, metric, dtype, far):
+    x = torch.tensor([[[0, 0], [far, 1]]], dtype=dtype, device=device)
+    pair, options = (x, torch.ones_like(x), None, None), (metric, "sum")
+    loss, *nearest = reference.chamfer_distance(*pair, *options)
+    assert [index.tolist() for index in nearest] == [[[0, 0]], [[0, 0]]]
+    assert loss.item() == pytest.approx(far / 2 * (far if metric == "squared" else 1))
+    arguments = (torch.ones_like(loss), *pair, *nearest, *options, False)
+    gradients = reference.chamfer_distance_backward(*arguments)
+    assert gradients[0][0, 1, 0].item() == pytest.approx(far if metric == "squared" else 0.5)
+    assert_close(torch.ops.layerzoo.chamfer_distance_backward(*arguments), gradients)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("m", [300, 9_001, 40_000])
 @pytest.mark.parametrize("kind", ["lattice", "clusters", "apart", "collapsed", "planar"])

@@ -113,6 +113,7 @@ UNFRIENDLY = {
     "plane": lambda x: x * torch.tensor([1, 1, 0]),
     "sphere around the start": lambda x: F.pad(F.normalize(x, dim=1), (0, 0, 1, 0)),
     "outlier": lambda x: F.pad(x, (0, 0, 0, 1), value=1e6),
+    "outlier first": lambda x: F.pad(x, (0, 0, 1, 0), value=1e9),
     "all scales": lambda x: x * 2.0 ** torch.randint(-70, 60, (len(x), 1)),
 }
 

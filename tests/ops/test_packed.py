@@ -1,6 +1,5 @@
 """A cloud in a packed batch gets what it gets alone, with its indices as rows of the batch."""
 
-import itertools
 import math
 
 import pytest
@@ -16,6 +15,7 @@ from support.ops import (
     sizes,
     values_and_gradients,
 )
+from support.packed import packed
 from torch.testing import assert_close
 
 from layerzoo import ops, reference
@@ -23,12 +23,6 @@ from layerzoo import ops, reference
 lengths = sizes([0, 1, 2, 31, 64, 129, 300])
 pairs = strategies.lists(strategies.tuples(lengths, lengths), min_size=1, max_size=5)
 real_types = sizes([torch.float32, torch.float64])
-
-
-def packed(lengths, dimensions, device, dtype=torch.float32, index_type=torch.int64):
-    """Clouds that overlap in space, so that a look into the wrong one shows."""
-    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=index_type, device=device)
-    return torch.randn(sum(lengths), dimensions, dtype=dtype, device=device), offsets
 
 
 def clouds_of(rows, offsets):

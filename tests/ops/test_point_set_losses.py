@@ -110,7 +110,7 @@ def test_replays_in_a_cuda_graph(loss):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"x": torch.rand(4, 3)}, ValueError, r"x must have shape \(B, N, D\), got \(4, 3\)"),
+        ({"x": torch.rand(3)}, ValueError, r"x must have shape \(B, N, D\), got \(3,\)"),
         ({"x": torch.rand(2, 4, 0)}, ValueError, "x must have at least one coordinate"),
         ({"y": torch.rand(2, 5, 2)}, ValueError, r"y must have shape \(2, M, 3\)"),
         ({"y": torch.rand(1, 5, 3)}, ValueError, r"y must have shape \(2, M, 3\)"),

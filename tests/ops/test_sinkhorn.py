@@ -35,6 +35,7 @@ def assert_matches_reference(x, y, device, blur=0.05, scaling=0.5):
     assert_agree(actual, expected, *((1e-10, 1e-9) if x.dtype == torch.float64 else (1e-5, 2e-4)))
 
 
+@pytest.mark.filterwarnings("ignore:scaling=0.1 leaves too few")
 @settings(max_examples=20)
 @given(
     n=sizes([1, 7, 129]),
@@ -168,8 +169,14 @@ def test_memory_is_linear():
         {"blur": math.nan},
         {"scaling": 0},
         {"scaling": 1},
+        {"scaling": 1 - 1e-12},
     ],
 )
 def test_a_schedule_that_cannot_end_is_refused(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         sinkhorn_divergence(*ball_and_box("cpu"), **options)
+
+
+def test_a_schedule_too_short_to_converge_is_reported():
+    with pytest.warns(UserWarning, match="scaling=0.05 leaves too few steps to converge"):
+        sinkhorn_divergence(*ball_and_box("cpu"), scaling=0.05)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from layerzoo import ops
 
-ONCE_DIFFERENTIABLE = {"sinkhorn_divergence"}
+ONCE_DIFFERENTIABLE = {"sinkhorn_divergence", "packed_sinkhorn"}
 names = pytest.mark.parametrize("name", CALLS)
 
 

@@ -24,6 +24,18 @@ def lengths(x):
     return LENGTHS.to(x.device)
 
 
+def rows(x):
+    return x.flatten(0, 1)
+
+
+def offsets(x, *names):
+    return dict.fromkeys(names or ["offsets"], torch.tensor([0, 5, 5, 8], device=x.device))
+
+
+def packed_loss(loss):
+    return lambda x: loss(rows(x), rows(like(x)), **offsets(x, "x_offsets", "y_offsets"))
+
+
 def grouped(x):
     return x.flatten(0, 1), GROUPS.to(x.device), 4
 
@@ -53,4 +65,13 @@ CALLS = {
     "chamfer_distance": lambda x: ops.chamfer_distance(x, like(x), x_lengths=lengths(x)),
     "earth_movers_distance": lambda x: ops.earth_movers_distance(like(x), x),
     "sinkhorn_divergence": lambda x: ops.sinkhorn_divergence(like(x), x),
+    "packed_knn": lambda x: ops.knn(rows(like(x)), rows(x), 2, **offsets(x))[1],
+    "packed_knn_of_features": lambda x: ops.knn(
+        rows(x).repeat(1, 3), rows(x).repeat(1, 3).cos(), 2, **offsets(x)
+    )[1],
+    "packed_sample": lambda x: ops.gather_neighbors(
+        rows(x), ops.farthest_point_sample(rows(x), 2, **offsets(x))
+    ),
+    "packed_chamfer": packed_loss(ops.chamfer_distance),
+    "packed_sinkhorn": packed_loss(ops.sinkhorn_divergence),
 }
