@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from layerzoo.nn._fusing import is_stock
 from layerzoo.nn._shared_mlp import compute_dtype
 from layerzoo.ops._layer_norm import add_layer_norm, layer_norm_add
 from layerzoo.ops._transforms import is_transformed
@@ -33,8 +34,7 @@ class FeedForward(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         expand, contract = self.expand, self.contract
-        # A wrapped layer (LoRA, quantization) has to be called, and a compiler plans for itself.
-        is_plain = type(expand) is type(contract) is nn.Linear
+        is_plain = is_stock(expand, nn.Linear) and is_stock(contract, nn.Linear)
         is_traced = torch.compiler.is_compiling() or is_transformed()
         if not (is_plain and torch.is_grad_enabled()) or is_traced:
             return contract(F.gelu(expand(rows)))

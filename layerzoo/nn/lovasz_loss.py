@@ -21,7 +21,10 @@ class LovaszLoss(nn.Module):
 
 
 class CrossEntropyLovaszLoss(nn.Module):
-    """Cross entropy + `lovasz_weight` * Lovász. `weight` and smoothing act on the first alone."""
+    """Cross entropy + `lovasz_weight` * Lovász, as `loss=cross_entropy_lovasz` has it.
+
+    `weight` and `label_smoothing` act on the cross entropy. With no target left, the sum is 0.
+    """
 
     def __init__(
         self,
@@ -40,4 +43,5 @@ class CrossEntropyLovaszLoss(nn.Module):
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         entropy = self.cross_entropy(logits, target)
+        entropy = entropy.where((target != self.lovasz.ignore_index).any(), 0)
         return entropy.add(self.lovasz(logits, target), alpha=self.lovasz_weight)

@@ -1,0 +1,12 @@
+_target_: layerzoo.models.LitePT
+voxel_size: 0.05 # in the points' unit
+# Finest level first.
+widths: [36, 72, 144, 252, 504]
+depths: [2, 2, 2, 6, 2]
+decoder_widths: [72, 72, 144, 252]
+
+conv_levels: 3
+head_channels: 18
+patch_size: 1024
+drop_path: 0.3
+shuffle_orders: true

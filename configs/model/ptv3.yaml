@@ -1,0 +1,12 @@
+_target_: layerzoo.models.PointTransformerV3
+voxel_size: 0.05 # in the points' unit
+# Finest level first.
+widths: [32, 64, 128, 256, 512]
+depths: [2, 2, 2, 6, 2]
+decoder_widths: [64, 64, 128, 256]
+decoder_depths: [2, 2, 2, 2]
+
+head_channels: 16
+patch_size: 1024
+drop_path: 0.3
+shuffle_orders: true

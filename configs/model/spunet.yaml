@@ -1,0 +1,7 @@
+_target_: layerzoo.models.SpUNet
+voxel_size: 0.05 # in the points' unit
+# Finest level first.
+widths: [32, 32, 64, 128, 256]
+depths: [2, 3, 4, 6]
+decoder_widths: [96, 96, 128, 256]
+decoder_depths: [2, 2, 2, 2]

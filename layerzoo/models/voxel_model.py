@@ -1,0 +1,150 @@
+"""What the scene networks share: the way from points to voxels and back, and their heads."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from layerzoo.models.heads import classifier
+from layerzoo.nn import BatchNormAct, SparseTensor, VoxelGrid
+from layerzoo.nn._checks import check_like_weight
+from layerzoo.ops import Voxels, reduce_segments, voxelize
+from layerzoo.ops._checks import (
+    as_count,
+    as_list,
+    as_positive,
+    check_choice,
+    check_floats,
+    check_indices,
+    check_same_device,
+    wide_type,
+)
+from layerzoo.recording import records_arguments
+
+batch_norm = partial(BatchNormAct, eps=1e-3, momentum=0.01)  # as all three sets of authors have it
+
+
+class VoxelModel(nn.Module):
+    """`encoder(voxels)` gives `levels` sparse tensors, finest first, and `head` their logits."""
+
+    packed = True  # which makes packed batches the data's default
+
+    def __init_subclass__(cls) -> None:
+        records_arguments(cls)
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        decoder: Callable[[int], nn.Module],
+        *,
+        num_classes: int,
+        in_features: int,
+        voxel_size: float,
+        task: str,
+        widths: Sequence[int],
+    ) -> None:
+        super().__init__()
+        check_choice("task", task, ("segmentation", "classification"))
+        self.in_features, self.task, self.levels = in_features, task, len(widths)
+        self.voxel_size = as_positive("voxel_size", voxel_size)
+        self.encoder = encoder
+        head = decoder if task == "segmentation" else partial(CloudClassifier, widths[-1])
+        self.head = head(as_count("num_classes", num_classes, 1))
+
+    def forward(
+        self, points: Tensor, features: Tensor | None = None, offsets: Tensor | None = None
+    ) -> Tensor:
+        """Logits for each point, in their order, or for each cloud. It waits for the device once.
+
+        A voxel has the features of its first point, and a point the logits of its voxel. A point
+        that isn't finite lies in no voxel, and its logits are 0.
+
+        Args:
+            points: (P, 3) or (B, N, 3). They only decide the voxels, whose cells start at 0 in
+                each cloud.
+            features: (P, C) or (B, N, C): all that the first layer sees. A model built with
+                `in_features=0` sees the points in their place.
+            offsets: (B + 1,), for (P, 3) points; without them these are one cloud.
+        """
+        features = self._checked_features(points, features, offsets)
+        shape = points.shape[:-1]
+        if points.dim() == 3:
+            offsets = torch.arange(shape[0] + 1, device=points.device) * shape[1]
+            points, features = points.flatten(0, 1), features.flatten(0, 1)
+        elif offsets is None:
+            offsets = torch.arange(2, device=points.device) * shape[0]
+        voxels = self._voxelize(points, offsets)
+        first = SparseTensor(voxels.pool(features, "first"), VoxelGrid.of(voxels))
+        logits = self.head(self.encoder(first))
+        return voxels.unpool(logits).unflatten(0, shape) if self.task == "segmentation" else logits
+
+    def _voxelize(self, points: Tensor, offsets: Tensor) -> Voxels:
+        cells = cells_from_zero(points, self.voxel_size, offsets)
+        try:
+            return voxelize(cells, 1.0, offsets=offsets, levels=self.levels)
+        except ValueError as error:
+            if "cells must lie" not in str(error):
+                raise
+            raise ValueError(
+                f"a cloud spans more than 2^20 cells of voxel_size={self.voxel_size}; remove its "
+                "far points, or use a larger voxel_size"
+            ) from None
+
+    def _checked_features(
+        self, points: Tensor, features: Tensor | None, offsets: Tensor | None
+    ) -> Tensor:
+        is_padded = offsets is None and isinstance(points, Tensor) and points.dim() == 3
+        check_floats("points", points, *(("B", "N") if is_padded else ("P",)), 3)
+        if offsets is not None:
+            check_indices("offsets", offsets, "B + 1")
+        shape = (*points.shape[:-1], self.in_features)
+        if features is not None:
+            check_floats("features", features, *shape)
+        elif self.in_features:
+            raise ValueError(f"features must have shape {shape}, got None")
+        check_same_device(points=points, features=features, offsets=offsets)
+        seen = features if features is not None and self.in_features else points
+        for weight in self.encoder.parameters():  # A data-parallel replica has none.
+            check_like_weight("points" if seen is points else "features", seen, weight)
+            break
+        return seen
+
+    def extra_repr(self) -> str:
+        return f"voxel_size={self.voxel_size}"
+
+
+class CloudClassifier(nn.Module):
+    """An MLP on the mean of each cloud's coarsest voxels."""
+
+    def __init__(self, channels: int, num_classes: int) -> None:
+        super().__init__()
+        self.output = classifier([channels, 256, 128], num_classes, dropout=0.5)
+
+    def forward(self, levels: Sequence[SparseTensor]) -> Tensor:
+        return self.output(reduce_segments(levels[-1].features, levels[-1].grid.offsets, "mean"))
+
+
+def cells_from_zero(points: Tensor, size: float, offsets: Tensor) -> Tensor:
+    """`floor(points / size)`, less the least of each cloud's finite points."""
+    points = points.detach().to(wide_type(points.dtype))
+    # Given a Python number, a GPU multiplies by its inverse, and some points change their cell.
+    cells = (points / points.new_full((), size)).floor()
+    finite = cells.where(cells.isfinite().all(1, keepdim=True), math.inf)
+    rows = torch.arange(points.shape[0], device=points.device, dtype=offsets.dtype)
+    cloud = torch.bucketize(rows, offsets[1:-1], right=True)
+    return cells - reduce_segments(finite, offsets, "min").index_select(0, cloud)
+
+
+def stem_channels(in_features: int) -> int:
+    return as_count("in_features", in_features) or 3
+
+
+def per_level(name: str, values: Sequence[Any], count: int, lowest: int = 1) -> list[int]:
+    """`count` integers."""
+    entries = [as_count(f"each of {name}", value, lowest) for value in as_list(name, values)]
+    if len(entries) != count:
+        raise ValueError(f"{name} must hold {count} entries to fit widths, got {len(entries)}")
+    return entries

@@ -1,0 +1,162 @@
+import datetime
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from support.scene_networks import NARROW, packed_batch, without_randomness
+from torch.testing import assert_close
+
+from layerzoo.models import LitePT, PointTransformerV3, SpUNet
+from layerzoo.nn import CrossEntropyLovaszLoss
+
+names = pytest.mark.parametrize("name", NARROW)
+
+
+def evaluating(name, device="cpu", **options):
+    model = NARROW[name](**options).to(device, torch.float64)
+    with torch.no_grad():
+        for weight in model.parameters():  # so that far voxels count
+            weight.normal_(std=0.3)
+    return model.eval()
+
+
+@names
+@pytest.mark.parametrize("task", ["segmentation", "classification"])
+def test_a_cloud_gets_the_same_logits_alone_packed_padded_or_moved(device, name, task):
+    model = evaluating(name, device, task=task)
+    points, features, offsets = packed_batch([150, 0, 1, 40, 40], device)
+    packed = model(points, features, offsets=offsets)
+    alone = [model(points[a:b] - 64, features[a:b]) for a, b in pairwise(offsets.tolist())]
+    assert packed.shape == (231 if task == "segmentation" else 5, 3)
+    assert_close(packed, torch.cat(alone))
+    padded = model(points[-80:].view(2, 40, 3), features[-80:].view(2, 40, 2))
+    assert_close(padded, torch.stack(alone[-2:]).squeeze(1))
+
+
+@names
+def test_a_voxel_is_its_first_point_and_a_bad_point_is_left_out(device, name):
+    model = evaluating(name, device)
+    points, features, _ = packed_batch([100], device)
+    expected = model(points, features)
+    extra = torch.cat([points[:5], points.new_tensor([[-99, torch.nan, 0], [0, 0, -torch.inf]])])
+    found = model(torch.cat([points, extra]), torch.cat([features, features[-7:]]))
+    assert_close(found, torch.cat([expected, expected[:5], expected.new_zeros(2, 3)]))
+
+
+@names
+def test_gradients_match_finite_differences(device, name):
+    model = without_randomness(name).to(device, torch.float64)
+    batch, weights = packed_batch([70, 0, 20], device), list(model.parameters())
+    gradients = torch.autograd.grad(model(*batch).sin().sum(), weights)
+    steps = [1e-8 * torch.randn_like(weight) for weight in weights]
+    with torch.no_grad():
+        torch._foreach_add_(weights, steps)
+        above = model(*batch).sin().sum()
+        torch._foreach_add_(weights, steps, alpha=-2)
+        change = (above - model(*batch).sin().sum()) / 2
+    expected = sum((gradient * step).sum() for gradient, step in zip(gradients, steps, strict=True))
+    assert_close(change, expected, rtol=1e-4, atol=0)
+
+
+@names
+def test_training_repeats_from_a_seed_under_autocast(device, deterministic, name):
+    model = NARROW[name]().to(device)
+    points, features, offsets = packed_batch([300, 1], device)
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        with torch.autocast(device.type, torch.bfloat16):
+            logits = model(points, features.float(), offsets)
+        runs.append(torch.autograd.grad(logits.float().sin().sum(), list(model.parameters())))
+    assert logits.dtype == torch.bfloat16
+    assert_close(*runs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["ptv3", "litept"])
+@pytest.mark.parametrize("only", [{"drop_path": 0}, {"shuffle_orders": False}])
+def test_orders_and_paths_are_drawn_in_training_alone(name, only):
+    model, batch = NARROW[name](**only).double(), packed_batch([200])
+    assert len({model(*batch).sum().item() for _ in range(3)}) > 1
+    assert torch.equal(model.eval()(*batch), model(*batch))
+
+
+def test_drop_rates_are_the_authors():
+    with torch.device("meta"):
+        model = PointTransformerV3()
+    encoder, decoder = (
+        [block.transformer.drop for stage in part.blocks for block in stage]
+        for part in (model.encoder, model.head)
+    )
+    assert encoder == pytest.approx([0.3 * step / 13 for step in range(14)])
+    assert decoder == pytest.approx([0.3 * step / 7 for step in (1, 0, 3, 2, 5, 4, 7, 6)])
+
+
+@names
+def test_a_batch_without_labels_or_points_trains_to_nothing(device, name):
+    model, loss = NARROW[name]().to(device, torch.float64), CrossEntropyLovaszLoss()
+    for count in (50, 1, 0):
+        labels = torch.full((count,), -100, device=device)
+        value = loss(model(*packed_batch([count], device)), labels)
+        assert value == 0
+        assert not any(g.any() for g in torch.autograd.grad(value, list(model.parameters())))
+
+
+def test_without_features_the_first_layer_sees_the_points():
+    bare, fed = (evaluating("spunet", in_features=count) for count in (0, 3))
+    fed.load_state_dict(bare.state_dict())
+    points = packed_batch([30])[0].double()
+    assert torch.equal(bare(points), fed(points, points))
+
+
+def test_bad_input_is_named():
+    model, (points, features, offsets) = NARROW["spunet"]().double(), packed_batch([20])
+    for arguments, error, message in [
+        ((points,), ValueError, r"features must have shape \(20, 2\), got None"),
+        ((points, features[1:]), ValueError, r"features must have shape \(20, 2\)"),
+        ((points, features.float()), TypeError, "features must be torch.float64"),
+        ((points[None], features[None], offsets), ValueError, r"points must have shape \(P, 3\)"),
+        ((points, features, offsets[1:]), ValueError, "offsets"),
+        ((points, features, offsets // 2), ValueError, "offsets"),
+        ((points * 1e7, features), ValueError, "voxel_size"),
+    ]:
+        with pytest.raises(error, match=message):
+            model(*arguments)
+    for network, options, message in [
+        (SpUNet, {"depths": [2]}, "depths must hold 4 entries to fit widths"),
+        (SpUNet, {"task": "reconstruction"}, "task must be one of"),
+        (SpUNet, {"voxel_size": 0}, "voxel_size must be above 0"),
+        (PointTransformerV3, {"head_channels": 18}, "head_channels must divide 32 channels"),
+        (LitePT, {"head_channels": 4}, "head_channels must be a multiple of 6"),
+        (LitePT, {"drop_path": 1}, "drop_path must be below 1"),
+    ]:
+        with pytest.raises(ValueError, match=message), torch.device("meta"):
+            network(**options)
+
+
+def compare_on_rank(rank, store, device):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(minutes=5)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
+    for name in NARROW:
+        torch.manual_seed(0)
+        model = without_randomness(name).to(device, torch.float64)
+        points, features, offsets = packed_batch([1, 200, 60], device)
+        labels = torch.randint(3, (261,)).to(device)
+        loss = F.cross_entropy(model(points, features, offsets), labels)
+        expected = torch.autograd.grad(loss, list(model.parameters()))
+
+        model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        rows, offsets = [(slice(1), offsets[:2]), (slice(1, None), offsets[1:] - 1)][rank]
+        logits = model(points[rows], features[rows], offsets)
+        (F.cross_entropy(logits, labels[rows], reduction="sum") / 261).backward()
+        found = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+        dist.all_reduce(found)
+        assert_close(found, torch.cat([gradient.flatten() for gradient in expected]))
+    dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_uneven_ranks_have_the_gradients_of_one(device, tmp_path):
+    torch.multiprocessing.spawn(compare_on_rank, ((tmp_path / "store").as_uri(), device), nprocs=2)
