@@ -15,9 +15,19 @@ import torch
 
 PINNED = Path(__file__).with_name("public_api.txt")
 PACKAGES = ["ops", "nn", "models", "interop", "io", "data", "native", "inference"]
-ADAPTERS = ["chamfer", "emd", "pointnet2_ops", "pytorch3d", "torch_cluster"]
+ADAPTERS = [
+    "chamfer",
+    "flash_attn",
+    "pointops",
+    "torch_scatter",
+    "emd",
+    "pointnet2_ops",
+    "pytorch3d",
+    "torch_cluster",
+]
 MODULES = [
     "layerzoo",
+    "layerzoo.compat",
     *(f"layerzoo.{name}" for name in PACKAGES),
     *(f"layerzoo.compat.{name}" for name in ADAPTERS),
 ]
@@ -39,7 +49,7 @@ def exports():
 
 
 def op_names():
-    return sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("layerzoo::"))
+    return sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("layerzoo"))
 
 
 def public_api():

@@ -1,6 +1,8 @@
 // Each warp takes a span of the slots twice: to count its edges, and to write them behind those of
 // the warps before it.
-#include "common/cuda.cuh"
+#include <numeric>
+
+#include "common/mailbox.cuh"
 #include "edge_list/edge_list.h"
 
 namespace layerzoo {
@@ -28,10 +30,14 @@ __device__ void for_own_slots(const EdgeList& list, int64_t span, const Visit& v
   }
 }
 
-__global__ void count_edges(const EdgeList list, int64_t span, int64_t* counts) {
+__global__ void count_edges(const EdgeList list, int64_t span, int64_t* counts,
+                            int64_t* block_counts) {
   int64_t count = 0;
   for_own_slots(list, span, [&](int64_t, unsigned lanes) { count += __popc(lanes); });
   if (threadIdx.x % kWarp == 0) counts[global_thread() / kWarp] = count;
+  if (block_counts == nullptr) return;
+  count = block_sum(threadIdx.x % kWarp == 0 ? count : 0);
+  if (threadIdx.x == 0) block_counts[blockIdx.x] = count;
 }
 
 __global__ void write_edges(const EdgeList list, int64_t span, const int64_t* counts) {
@@ -44,7 +50,7 @@ __global__ void write_edges(const EdgeList list, int64_t span, const int64_t* co
   total = block_sum(total);
   edge = block_sum(edge);
   edge += warp_sum(lane < threadIdx.x / kWarp ? counts[first_warp + lane] : 0);
-  if (global_thread() == 0) *list.count = total;
+  if (global_thread() == 0 && list.count) *list.count = total;
   for_own_slots(list, span, [&](int64_t slot, unsigned lanes) {
     if (lanes >> lane & 1) list.write(slot, edge + __popc(lanes & ((1u << lane) - 1)), total);
     edge += __popc(lanes);
@@ -59,12 +65,19 @@ void summarize(const BatchVector& vector, CudaRuntime& runtime) {
          vector);
 }
 
-void list_edges(const EdgeList& list, CudaRuntime& runtime) {
+void list_edges(EdgeList list, const AllocateEdges& allocate, CudaRuntime& runtime) {
   const int64_t blocks = std::clamp<int64_t>(ceil_div(list.slots, kThreads), 1, kMostBlocks);
   const int64_t span = round_up(ceil_div(list.slots, blocks * kWarps), kWarp);
   auto* counts = runtime.scratch<int64_t>(blocks * kWarps);
-  launch(count_edges, {blocks, kThreads}, runtime, list, span, counts);
+  int64_t* block_counts = allocate ? mailbox(blocks) : nullptr;
+  launch(count_edges, {blocks, kThreads}, runtime, list, span, counts, block_counts);
+  if (allocate) {
+    wait_for(runtime);
+    list.edges = allocate(std::accumulate(block_counts, block_counts + blocks, int64_t{0}));
+  }
   launch(write_edges, {blocks, kThreads}, runtime, list, span, counts);
 }
+
+void list_edges(const EdgeList& list, CudaRuntime& runtime) { list_edges(list, nullptr, runtime); }
 
 }  // namespace layerzoo

@@ -2,6 +2,8 @@
 // and want edges between rows. Sizes that depend on the data are results, for the caller to read.
 #pragma once
 
+#include <functional>
+
 #include "common/errors.h"
 #include "common/runtime.h"
 
@@ -51,5 +53,11 @@ void summarize(const BatchVector& vector, CpuRuntime& runtime);
 void summarize(const BatchVector& vector, CudaRuntime& runtime);
 void list_edges(const EdgeList& list, CpuRuntime& runtime);
 void list_edges(const EdgeList& list, CudaRuntime& runtime);
+
+// In place of `edges` and `count`, asks for room for exactly (2, count). On a GPU it waits for
+// that.
+using AllocateEdges = std::function<int64_t*(int64_t count)>;
+void list_edges(EdgeList list, const AllocateEdges& allocate, CpuRuntime& runtime);
+void list_edges(EdgeList list, const AllocateEdges& allocate, CudaRuntime& runtime);
 
 }  // namespace layerzoo

@@ -40,7 +40,7 @@ def reduce_segments(values: Tensor, offsets: Tensor, reduce: str = "max") -> Ten
         raise ValueError("offsets must have shape (B + 1,) and start at 0, got none")
     check_choice("reduce", reduce, _REDUCTIONS)
     check_same_device(values=values, offsets=offsets)
-    return _reduce(values, offsets, None, reduce)
+    return reduce_in_order(values, offsets, None, reduce)
 
 
 def reduce_by_index(values: Tensor, index: Tensor, count: int, reduce: str = "sum") -> Tensor:
@@ -60,7 +60,7 @@ def reduce_by_index(values: Tensor, index: Tensor, count: int, reduce: str = "su
     count = _check_groups(values, index, count)
     check_choice("reduce", reduce, _REDUCTIONS)
     offsets, order = group_rows(index, count, will_sum=reduce in ("sum", "mean"))
-    return _reduce(values, offsets, order, reduce)
+    return reduce_in_order(values, offsets, order, reduce)
 
 
 def softmax_by_index(values: Tensor, index: Tensor, count: int) -> Tensor:
@@ -111,7 +111,8 @@ def _check_groups(values: Tensor, index: Tensor, count: int) -> int:
     return as_count("count", count)
 
 
-def _reduce(values: Tensor, offsets: Tensor, order: Tensor | None, reduce: str) -> Tensor:
+def reduce_in_order(values: Tensor, offsets: Tensor, order: Tensor | None, reduce: str) -> Tensor:
+    """Folds `values[order[offsets[g] : offsets[g + 1]]]`; `order` has every row once."""
     if reduce in ("max", "min"):
         folded = max_segments(as_rows(values), offsets, order, reduce == "min")[0]
     else:

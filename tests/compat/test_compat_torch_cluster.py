@@ -5,6 +5,9 @@ import torch
 from support.peers import farthest, inside, lattice, nearest
 
 from layerzoo.compat import torch_cluster
+from layerzoo.reference import batch_vector as reference
+
+pytestmark = pytest.mark.filterwarnings(r"ignore:`torch.jit.\w+` is deprecated")
 
 BATCHES = {
     "none": (None, None),
@@ -145,6 +148,11 @@ def test_half_precision_does_not_round_the_count(device):
         (lambda x, b: torch_cluster.knn_graph(x, 1, b, batch_size=1), "batch_size must be at"),
         (lambda x, b: torch_cluster.radius_graph(x, 1.0, flow="up"), "flow must be one of"),
         (lambda x, b: torch_cluster.fps(x, ratio=1.5), "ratio must be above 0"),
+        (lambda x, b: torch_cluster.fps(x, b, torch.ones(3)), "one for each cloud"),
+        (lambda x, b: torch_cluster.fps(x, b, batch_size=1), "batch_size must be at"),
+        (lambda x, b: torch_cluster.knn_graph(x, 1, b + 2**40), "below two billion"),
+        (lambda x, b: torch_cluster.nearest(x, x, b, b * 0), "2 rows of x have no nearest"),
+        (lambda x, b: torch_cluster.grid_cluster(x, x[0, :2]), "size must have an entry for each"),
         (lambda x, b: torch_cluster.fps(x, ptr=[0, 3]), "ptr must rise from 0 to the 4 rows"),
     ],
 )
@@ -159,3 +167,96 @@ def test_a_missing_radius_does_not_become_a_search_for_the_nearest():
         torch_cluster.radius(x, x, None)
     with pytest.raises(TypeError, match="radius must be a number"):
         torch_cluster.radius_graph(x, None)
+
+
+@pytest.mark.parametrize("clouds", [1, 40])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_kernels_match_the_reference(device, clouds, dtype):
+    x, y = (lattice(rows, 3, device=device).to(dtype) for rows in (700, 300))
+    x[::3] = math.nan
+    batch_x, batch_y = (
+        torch.randint(9, (len(p),)).sort().values * (clouds - 1) // 8 for p in (x, y)
+    )
+    batch_x, batch_y = batch_x.clamp(max=clouds // 2).to(device), batch_y.to(device, torch.int32)
+    arguments = x, y, batch_x, batch_y, clouds, 0.5, 7, True, False, True
+    edges = torch.ops.layerzoo.search_edges(*arguments)
+    assert edges.numel() and torch.equal(edges, reference.search_edges(*arguments))
+    arguments = x[:300], batch_y, clouds + 2, None, 0.8, None, -1
+    rows = torch.ops.layerzoo.sample_by_ratio(*arguments)
+    assert len(rows.unique()) < len(rows), "some cloud must run out of finite points"
+    assert torch.equal(rows, reference.sample_by_ratio(*arguments))
+
+
+@pytest.mark.parametrize("clouds", [1023, 1024, 3000])
+def test_many_clouds(device, clouds):
+    rows = torch.arange(2 * clouds, device=device)
+    x, batch = rows.float(), rows // 2
+    assert torch.equal(torch_cluster.knn_graph(x, 3, batch), torch.stack([rows ^ 1, rows]))
+    assert torch.equal(torch_cluster.nearest(x[:5], x[::2], batch[:5], batch[::2]), batch[:5])
+    assert torch.equal(torch_cluster.fps(x, batch, random_start=False), rows[::2])
+
+
+@spaces
+def test_nearest(device, dimensions, r):
+    (x, batch_x), (y, batch_y) = (packed(s, dimensions, device) for s in ([5, 0, 4], [3, 2, 6]))
+    found = list(map(list, enumerate(torch_cluster.nearest(x, y, batch_x, batch_y).tolist())))
+    assert_nearest(found, plain_edges(y, x, batch_y, batch_x, by_distance, 1), y, x)
+
+
+def test_grid_cluster(device):
+    pos = torch.tensor([[-1, 2], [1.5, 2], [6, 3], [0, 8.5], [6.9, 9]], device=device)
+    size, start, end = pos.new_tensor([[2, 3], [-3, 0], [9, 9]])
+    assert torch_cluster.grid_cluster(pos, size).tolist() == [0, 1, 3, 8, 11]
+    assert torch_cluster.grid_cluster(pos, size, start, end).tolist() == [1, 2, 11, 15, 25]
+    assert torch_cluster.grid_cluster(pos[:, 0].long(), size[:1].long()).tolist() == [0, 1, 3, 0, 3]
+    assert torch_cluster.grid_cluster(pos[:0], size).tolist() == []
+
+
+class Everything(torch.nn.Module):
+    def forward(self, x: torch.Tensor, batch: torch.Tensor) -> list[torch.Tensor]:
+        rows = torch_cluster.fps(x, batch, 0.25, False)
+        return [
+            rows,
+            torch_cluster.fps(x, None, torch.full((1,), 0.75), False),
+            torch_cluster.knn(x, x[rows], 2, batch, batch[rows]),
+            torch_cluster.knn_graph(x, 3),
+            torch_cluster.radius(x, x[rows], 0.5, batch, batch[rows], 4),
+            torch_cluster.radius_graph(x, 0.5, batch, flow="target_to_source") + 1,
+            torch_cluster.nearest(x, x[rows], batch, batch[rows]),
+            torch_cluster.grid_cluster(x, x.new_full((3,), 0.5)),
+        ]
+
+
+def exported(module, example):
+    rows = {0: torch.export.Dim.DYNAMIC}
+    return torch.export.export(module, example, dynamic_shapes=(rows, rows)).module()
+
+
+RECORDERS = [
+    pytest.param(lambda module, _: torch.jit.script(module), id="script"),
+    pytest.param(
+        lambda module, example: torch.jit.trace(module, example, strict=False), id="trace"
+    ),
+    pytest.param(exported, id="export", marks=pytest.mark.slow),
+    pytest.param(
+        lambda module, _: torch.compile(module, fullgraph=True, backend="aot_eager"),
+        id="compile",
+        marks=pytest.mark.slow,
+    ),
+]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("record", RECORDERS)
+def test_a_recording_serves_other_clouds(device, record):
+    program, other = record(Everything(), packed([9, 9], 3, device)), packed([20, 0, 3], 3, device)
+    torch.testing.assert_close(program(*other), Everything()(*other))
+
+
+def test_scripted_fps_takes_every_form_of_its_arguments():
+    x, fps = lattice(9, 3), torch.jit.script(torch_cluster.fps)
+    for ratio in (None, 0.3, torch.tensor([0.25, 1])):
+        for ptr in ([0, 5, 9], torch.tensor([0, 5, 9])):
+            arguments = x, None, ratio, False, None, ptr
+            assert torch.equal(fps(*arguments), torch_cluster.fps(*arguments))
+    assert len({int(fps(x)[0]) for _ in range(20)}) > 1

@@ -1,5 +1,6 @@
 """Stands in for `pointnet2_ops`: channel-first features and int32 indices."""
 
+from layerzoo.compat._missing import refuse_other_names
 from layerzoo.compat.pointnet2_ops.pointnet2_modules import (
     PointnetFPModule,
     PointnetSAModule,
@@ -31,3 +32,4 @@ __all__ = [
     "three_interpolate",
     "three_nn",
 ]
+__getattr__ = refuse_other_names("pointnet2_ops")

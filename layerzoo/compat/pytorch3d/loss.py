@@ -8,10 +8,13 @@ from torch.nn.functional import cosine_similarity
 
 from layerzoo import ops
 from layerzoo.compat._common import past_length
+from layerzoo.compat._missing import refuse_other_names
 from layerzoo.compat.pytorch3d.ops import knn_gather, knn_points
 from layerzoo.ops._checks import check_choice, check_floats, check_lengths, check_tensor
 
 Loss = Tensor | tuple[Tensor, Tensor]
+
+__getattr__ = refuse_other_names("pytorch3d.loss")
 
 
 class _Clouds(NamedTuple):

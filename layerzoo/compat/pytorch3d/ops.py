@@ -8,9 +8,12 @@ from torch import Tensor
 
 from layerzoo import ops
 from layerzoo.compat._common import first_in_ball, past_length
+from layerzoo.compat._missing import refuse_other_names
 from layerzoo.compat.pytorch3d._manhattan import manhattan_knn
 from layerzoo.ops._checks import as_count, check_floats, check_indices, check_lengths, check_tensor
 from layerzoo.reference import gather as reference
+
+__getattr__ = refuse_other_names("pytorch3d.ops")
 
 
 class _KNN(NamedTuple):
