@@ -71,7 +71,7 @@ class Voxels:
         if reduce == "vote":
             return self._vote(values)
         check_floats("values", values)
-        return segments._reduce(values, self._starts, self._order, reduce)
+        return segments.reduce_in_order(values, self._starts, self._order, reduce)
 
     def unpool(self, values: Tensor) -> Tensor:
         """Gives each member its voxel's row: (V, ...) to (P, ...), with 0 where `index` is -1."""
