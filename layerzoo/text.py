@@ -1,22 +1,37 @@
-"""Small text files as editors save them."""
+"""Text files as editors and spreadsheets save them."""
 
-import codecs
 from pathlib import Path
+from typing import TextIO
 
 from layerzoo.errors import UserError
 
+# None of these adds or drops a byte-order mark, so that text is written back as it was read.
+_ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252")
+_SAMPLE_BYTES = 1 << 20
+KEEP_BYTES = "surrogateescape"
+
+
+def encoding_of(path: Path) -> str:
+    import chardet
+
+    with path.open("rb") as stream:
+        # Twice, since an accent in the very last byte would pass for UTF-8 that was cut off.
+        sample = stream.read(_SAMPLE_BYTES) * 2
+    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)
+    return found["encoding"] or "utf-8"
+
+
+def open_text(path: Path) -> TextIO:
+    """Keeps the line endings, a byte-order mark and bytes that the encoding lacks."""
+    return path.open(encoding=encoding_of(path), errors=KEEP_BYTES, newline="")
+
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 with a byte-order mark, or Windows-1252, with lines ending in a newline."""
+    """A small file's text, with lines ending in a newline."""
     try:
-        raw = path.read_bytes()
+        text = path.read_text(encoding_of(path), errors="replace")
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}.") from error
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
     if "\0" in text:
         raise UserError(f"{path} is not a text file in a known encoding. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff")

@@ -2,8 +2,10 @@
 
 import io
 import math
+import shutil
 import zipfile
 import zlib
+from copy import copy as duplicate
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -12,7 +14,15 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from layerzoo.io.cloud import FileFormatError, PointCloud, find_name, from_columns, from_table
+from layerzoo.io.cloud import (
+    FileFormatError,
+    PointCloud,
+    find_name,
+    from_columns,
+    from_table,
+    is_words,
+)
+from layerzoo.io.streaming import Copy, Feed, Samples, Scan, Wanted, overlay, with_room
 
 _POINT_KEYS = ("points", "xyz", "pos", "coord", "coords", "vertices")
 
@@ -49,12 +59,25 @@ def read(path: Path) -> PointCloud:
     return PointCloud(cloud.points, cloud.fields | fields, faces, source=source)
 
 
+def scan(path: Path, wanted: Wanted, size: int) -> Scan | None:
+    if path.suffix.lower() != ".npy":
+        return None
+    with path.open("rb") as stream:
+        _check_header(stream, path.stat().st_size)
+    mapped = np.load(path, mmap_mode="r")
+    _check_shape(mapped)
+    # Mapped anew each time, so that the pages that were read don't stay with the process.
+    starts = range(0, max(len(mapped), 1), size)
+    parts = (np.array(np.load(path, mmap_mode="r")[start : start + size]) for start in starts)
+    return Scan(map(_columns, parts), len(mapped))
+
+
 def write(stream: BinaryIO, cloud: PointCloud, suffix: str) -> None:
     source = cloud.source if isinstance(cloud.source, _Source) else _Source("points", {})
     for name, values in cloud.fields.items():
         if name in (source.points_key, "faces"):
             raise FileFormatError(f"a field can't be named {name!r} in an npz file")
-        if values.dtype.hasobject:
+        if values.dtype.hasobject and not is_words(values):
             raise FileFormatError(f"field {name!r} holds Python objects, which need pickling")
     arrays = source.other_arrays | {source.points_key: cloud.points} | cloud.fields
     if cloud.faces is not None:
@@ -62,7 +85,52 @@ def write(stream: BinaryIO, cloud: PointCloud, suffix: str) -> None:
     with zipfile.ZipFile(stream, "w") as archive:
         for name, values in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, values, allow_pickle=False)
+                np.save(
+                    member,
+                    values.astype(str) if values.dtype.hasobject else values,
+                    allow_pickle=False,
+                )
+
+
+def copy(path: Path, suffix: str, samples: Samples) -> Copy | None:
+    """Keeps every array that isn't set, with its type, its place and its compression."""
+    if path.suffix.lower() != ".npz":
+        return None
+    cloud = read(path)
+    assert isinstance(cloud.source, _Source)
+    with zipfile.ZipFile(path) as archive:
+        members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+    names = {name: cloud.field_name(name) or name for name in samples}
+    inside_points = any(name in cloud.fields and name not in members for name in names.values())
+    # An only array holds the points whatever its name, but not once it has company.
+    unnamed = cloud.source.points_key not in members and not all(
+        find_name(a, members) for a in "xyz"
+    )
+    if inside_points or unnamed:
+        return None
+    notes: list[str] = []
+    columns = {}
+    for name, key in names.items():
+        if key not in cloud.fields and (key in members or key.lower() in (*_POINT_KEYS, "faces")):
+            raise FileFormatError(f"a field can't be named {key!r} in this npz file")
+        columns[key] = with_room(key, cloud.fields.get(key), samples[name], len(cloud), notes)
+    count = len(cloud)
+
+    def run(stream: BinaryIO, feed: Feed) -> None:
+        for name, values in feed.take(count).items():
+            overlay(name, columns[names[name]], values)
+        with zipfile.ZipFile(path) as old, zipfile.ZipFile(stream, "w") as new:
+            new.comment, new.compression = old.comment, old.infolist()[0].compress_type
+            for key in members | columns:
+                entry = duplicate(members[key]) if key in members else f"{key}.npy"
+                with new.open(entry, "w", force_zip64=True) as member:
+                    if key in columns:
+                        np.save(member, columns[key], allow_pickle=False)
+                    else:
+                        with old.open(members[key]) as original:
+                            shutil.copyfileobj(original, member)
+
+    return Copy(run, notes)
 
 
 def _load_archive(path: Path) -> dict[str, np.ndarray]:
@@ -79,6 +147,12 @@ def _load_archive(path: Path) -> dict[str, np.ndarray]:
 
 
 def _load(stream: BinaryIO, size: int, name: str = "the array") -> np.ndarray:
+    _check_header(stream, size, name)
+    stream.seek(0)
+    return npy.read_array(stream, allow_pickle=False)
+
+
+def _check_header(stream: BinaryIO, size: int, name: str = "the array") -> None:
     try:
         first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
@@ -92,13 +166,22 @@ def _load(stream: BinaryIO, size: int, name: str = "the array") -> np.ndarray:
         raise FileFormatError(
             f"truncated: {name} of shape {shape} takes {needed} bytes, but {present} follow"
         )
-    stream.seek(0)
-    return npy.read_array(stream, allow_pickle=False)
 
 
 def _cloud(array: np.ndarray) -> PointCloud:
-    if array.dtype.names and array.ndim == 1:
+    _check_shape(array)
+    return _columns(array)
+
+
+def _columns(array: np.ndarray) -> PointCloud:
+    if array.dtype.names:
         return from_columns({name: array[name] for name in array.dtype.names})
+    return from_table(array)
+
+
+def _check_shape(array: np.ndarray) -> None:
+    if array.dtype.names and array.ndim == 1:
+        return
     if array.ndim != 2 or array.shape[1] < 3 or array.dtype.kind not in "iuf":
         raise FileFormatError(
             f"expected numbers of shape (N, 3 or more), got {array.dtype} {array.shape}"
@@ -109,4 +192,3 @@ def _cloud(array: np.ndarray) -> PointCloud:
             f"shape {array.shape} may have its points in rows or in columns; "
             "save one point a row, or an npz file with (N, 3) 'points'"
         )
-    return from_table(array)

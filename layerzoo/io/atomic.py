@@ -2,10 +2,11 @@
 
 import hashlib
 import os
+import sys
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,6 +18,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{_tag(path)}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as stream:
+            _lock(stream)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
@@ -26,14 +28,31 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def remove_leftovers(paths: Iterable[Path]) -> None:
-    """Deletes what killed writes of these paths left. Nobody may be writing them now."""
+    """Deletes what killed writes of these paths left, and spares the writes in progress."""
     tags = defaultdict(set)
     for path in paths:
         tags[path.parent].add(_tag(path))
     for folder, wanted in tags.items():
         for partial in folder.glob(".*.partial"):
             if partial.name.split(".")[1] in wanted:
-                partial.unlink(missing_ok=True)
+                with suppress(FileNotFoundError, PermissionError):
+                    with partial.open("r+b") as stream:
+                        abandoned = _lock(stream)
+                    if abandoned:
+                        partial.unlink()
+
+
+def _lock(stream: BinaryIO) -> bool:
+    """Locks a file until it is closed. Returns False if someone else has."""
+    if sys.platform == "win32":  # There an open file can't be deleted.
+        return True
+    import fcntl
+
+    try:
+        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Some network file systems have no locks.
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _tag(path: Path) -> str:

@@ -100,6 +100,13 @@ def fits(values: np.ndarray, dtype: DTypeLike) -> bool:
         )
 
 
+def is_words(values: np.ndarray) -> bool:
+    """Says whether `values` are strings: NumPy's, or Python's in an array of objects."""
+    if values.dtype == object:
+        return all(isinstance(value, str) for value in values.flat)
+    return values.dtype.kind == "U"
+
+
 def from_columns(
     columns: Mapping[str, np.ndarray], faces: np.ndarray | None = None, source: object = None
 ) -> PointCloud:
@@ -111,7 +118,9 @@ def from_columns(
         if name is None:
             raise FileFormatError(f"the points have no {axis}, only {', '.join(columns)}")
         axes.append(fields.pop(name))
-    return PointCloud(np.stack(axes, axis=1, dtype=np.float64), fields, faces, source=source)
+    with np.errstate(invalid="ignore"):  # A signalling NaN.
+        points = np.stack(axes, axis=1, dtype=np.float64)
+    return PointCloud(points, fields, faces, source=source)
 
 
 def from_table(table: np.ndarray) -> PointCloud:

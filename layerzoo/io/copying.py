@@ -1,19 +1,18 @@
 """Copies a file with some fields set, and all else as it was."""
 
-import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from layerzoo.io import formats
 from layerzoo.io.atomic import atomic_write
-from layerzoo.io.cloud import FileFormatError, PointCloud
-from layerzoo.io.streaming import Copy, Feed, Samples, overlay, type_for
+from layerzoo.io.cloud import FileFormatError
+from layerzoo.io.converting import convert
+from layerzoo.io.streaming import Copy, Feed, Samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,33 +93,4 @@ def _copy(source: Path, target: Path, samples: Samples) -> Copy:
         with formats.naming(target):
             if copy := module.copy(source, suffix, samples):
                 return copy
-    cloud = formats.read(source)
-    with formats.naming(target):
-        return _rewrite(cloud, target, samples)
-
-
-def _rewrite(cloud: PointCloud, target: Path, samples: Samples) -> Copy:
-    """The way that every file can take: through memory, and the target's writer."""
-    module, suffix = formats.writer(target), target.suffix.lower()
-    notes = ["the points and fields are kept, but not the rest of the file's layout"]
-    names, fields = {}, dict(cloud.fields)
-    for name, sample in samples.items():
-        names[name] = key = cloud.field_name(name) or name
-        old = fields.get(key, np.zeros(len(cloud), sample.dtype))
-        fields[key] = old.astype(type_for(key, np.dtype((old.dtype, old.shape[1:])), sample, notes))
-    cloud = replace(cloud, fields=fields)
-    for name, sample in samples.items() if len(cloud) else ():
-        rows = np.zeros(len(sample), np.int64)
-        trial = {key: column[rows] for key, column in fields.items()} | {names[name]: sample}
-        module.write(
-            io.BytesIO(),
-            replace(cloud, points=cloud.points[rows], fields=trial, faces=None),
-            suffix,
-        )
-
-    def run(stream: BinaryIO, feed: Feed) -> None:
-        for name, values in feed.take(len(cloud)).items():
-            overlay(name, fields[names[name]], values)
-        module.write(stream, replace(cloud, fields=fields), suffix)
-
-    return Copy(run, notes)
+    return convert(source, target, samples)

@@ -157,6 +157,11 @@ def writer(path: Path) -> ModuleType:
     return _module(path)
 
 
+def streamed(path: Path, wanted: Wanted, size: int) -> Scan | None:
+    module = reader(path)
+    return module.scan(path, wanted, size) if hasattr(module, "scan") else None
+
+
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
     """Puts the file's name before every complaint about its contents, a library's included."""
@@ -182,10 +187,9 @@ def _chosen(cloud: PointCloud, wanted: Wanted) -> PointCloud:
 
 
 def _scan(path: Path, wanted: Wanted, size: int) -> Scan:
-    module = reader(path)
-    if hasattr(module, "scan") and (scan := module.scan(path, wanted, size)):
+    if scan := streamed(path, wanted, size):
         return scan
-    cloud = module.read(path)
+    cloud = reader(path).read(path)
     return Scan(iter([cloud]), len(cloud))
 
 

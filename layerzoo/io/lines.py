@@ -1,69 +1,73 @@
 """Numbered lines and rows of numbers, for every format that is text."""
 
-import codecs
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
-from typing import BinaryIO
+from pathlib import Path
 
 import numpy as np
 
 from layerzoo.io.cloud import FileFormatError, fits
+from layerzoo.text import KEEP_BYTES, open_text
 
 Line = tuple[int, str]
 
 # Lines are parsed in blocks, so memory follows the numbers read and not the text or its claims.
 BLOCK_LINES = 1 << 16
+LONGEST_LINE = _LONGEST_HEADER = 1_000_000
+PADDING = " \r\n\ufeff\x1a"
+EXACT_INTEGERS = 2**53
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_ASCII_THEN_CR = re.compile(rb"\r(format|DATA) +ascii[ .\d]*\r")
+_BINARY_BODY = re.compile(rb"^[ \t]*(format|data)[ \t]+binary", re.IGNORECASE | re.MULTILINE)
 
 
-def numbered_lines(stream: BinaryIO, first: int = 1) -> Iterator[Line]:
-    """Yields the rest of the stream's lines that aren't blank, in any usual encoding."""
-    start = stream.tell()
-    encoding = _encoding(stream.read(1 << 16))
-    stream.seek(start)
-    # An undecodable byte can't pass for a digit, and does no harm in a comment.
-    text = io.TextIOWrapper(stream, encoding, errors="replace")
-    for number, line in enumerate(text, first):
-        if "\0" in line:
-            raise FileFormatError(f"line {number}: binary data where text was expected")
-        line = line.strip(" \n\ufeff\x1a")
+def raw_lines(path: Path) -> Iterator[Line]:
+    """Yields every line, with its ending."""
+    with open_text(path) as text:
+        for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
+            if "\0" in line:
+                raise FileFormatError(f"line {number}: binary data where text was expected")
+            if len(line) > LONGEST_LINE:
+                raise FileFormatError(
+                    f"line {number} is past the limit of {LONGEST_LINE:,} characters"
+                )
+            yield number, line
+
+
+def stripped(lines: Iterable[Line]) -> Iterator[Line]:
+    for number, line in lines:
+        line = line.strip(PADDING)
         if line and not line.isspace():
             yield number, line
 
 
-def with_plain_header(stream: BinaryIO) -> BinaryIO:
-    """For headers that are read as bytes: recodes a text file in UTF-16, or with CR line ends."""
-    head = stream.read(1 << 16)
-    stream.seek(0)
-    marked = (encoding for mark, encoding in _BYTE_ORDER_MARKS if head.startswith(mark))
-    encoding = next(marked, None)
-    if encoding is None and not _ASCII_THEN_CR.search(head):
-        return stream
-    text = io.TextIOWrapper(stream, encoding or _encoding(head), errors="replace")
-    return io.BytesIO(text.read().encode())
+def numbered_lines(path: Path, skip: int = 0) -> Iterator[Line]:
+    """Yields the lines that aren't blank, from below the first `skip`."""
+    return stripped(islice(raw_lines(path), skip, None))
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    for start, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-        if head[start::2].count(0) > len(head) / 4:
-            return encoding
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+def header_lines(path: Path) -> Iterator[Line]:
+    """Like `raw_lines`, for the start of a PLY or PCD file, whose body may be binary."""
+    with path.open("rb") as stream:
+        head = stream.read(_LONGEST_HEADER + 1)
+    lines = raw_lines(path)
+    if _BINARY_BODY.search(head):
+        lines = enumerate((line.decode(errors=KEEP_BYTES) for line in io.BytesIO(head)), 1)
+    length = 0
+    for line in lines:
+        length += len(line[1])
+        if length > _LONGEST_HEADER:
+            raise FileFormatError(
+                f"the header doesn't end within the limit of {_LONGEST_HEADER:,} characters"
+            )
+        yield line
+
+
+def byte_length(header: Iterable[str]) -> int:
+    """Where a binary body starts, given the `header_lines` before it."""
+    return len("".join(header).encode(errors=KEEP_BYTES))
 
 
 def without_comments(lines: Iterable[Line]) -> Iterator[Line]:
@@ -73,9 +77,9 @@ def without_comments(lines: Iterable[Line]) -> Iterator[Line]:
             yield number, line
 
 
-def blocks(lines: Iterable[Line]) -> Iterator[list[Line]]:
+def blocks(lines: Iterable[Line], size: int = BLOCK_LINES) -> Iterator[list[Line]]:
     lines = iter(lines)
-    while block := list(islice(lines, BLOCK_LINES)):
+    while block := list(islice(lines, min(size, BLOCK_LINES))):
         yield block
 
 
@@ -132,10 +136,26 @@ def parse_row(line: Line, width: int | None = None) -> list[float]:
     return values
 
 
-def as_declared(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+def as_declared(values: np.ndarray, dtype: np.dtype, name: str, first_row: int = 1) -> np.ndarray:
     """Casts parsed numbers to the type that a header gives them."""
     if dtype.kind != "f" and not fits(values, dtype):
         row = next(i for i in range(len(values)) if not fits(values[i : i + 1], dtype))
-        raise FileFormatError(f"row {row + 1}: {name} is {values[row]}, which is no {dtype.name}")
+        raise FileFormatError(
+            f"row {first_row + row}: {name} is {values[row]}, which is no {dtype.name}"
+        )
     with np.errstate(over="ignore"):
         return values.astype(dtype)
+
+
+def long_integers(rows: Iterable[Line], place: slice, dtype: np.dtype, name: str) -> np.ndarray:
+    """Parses columns again, since float64 rounds a timestamp in nanoseconds."""
+    values = []
+    for number, text in rows:
+        cells = text.split()[place]
+        try:
+            values.append(np.array([int(cell) for cell in cells], dtype))
+        except (ValueError, OverflowError):
+            raise FileFormatError(
+                f"line {number}: {name} is {' '.join(cells)}, which is no {dtype.name}"
+            ) from None
+    return np.stack(values)

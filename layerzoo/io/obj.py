@@ -14,17 +14,16 @@ _DAMAGED = re.compile(r"[vf]?[-+.\d]")
 def read(path: Path) -> PointCloud:
     vertices: list[Line] = []
     polygons = []
-    with path.open("rb") as stream:
-        for number, text in _statements(without_comments(numbered_lines(stream))):
-            keyword, *cells = text.lower().split()
-            if keyword == "v":
-                vertices.append((number, text[1:]))
-            elif keyword == "f":
-                polygons.append(_corners(cells, len(vertices), number))
-            elif _DAMAGED.match(keyword):  # Skipping a vertex would renumber all later ones.
-                raise FileFormatError(
-                    f"line {number}: expected a keyword such as 'v' or 'f', found {keyword[:40]!r}"
-                )
+    for number, text in _statements(without_comments(numbered_lines(path))):
+        keyword, *cells = text.lower().split()
+        if keyword == "v":
+            vertices.append((number, text[1:]))
+        elif keyword == "f":
+            polygons.append(_corners(cells, len(vertices), number))
+        elif _DAMAGED.match(keyword):  # Skipping a vertex would renumber all later ones.
+            raise FileFormatError(
+                f"line {number}: expected a keyword such as 'v' or 'f', found {keyword[:40]!r}"
+            )
     if not vertices:
         raise FileFormatError("no line starts with 'v', so there are no vertices")
 

@@ -27,23 +27,22 @@ _COUNTS = re.compile(r"(\d+)\s+(\d+)(\s+\d+)?")
 
 
 def read(path: Path) -> PointCloud:
-    with path.open("rb") as stream:
-        lines = without_comments(numbered_lines(stream))
-        number, text = next(lines, (1, ""))
-        keyword = _KEYWORD.fullmatch(text)
-        if keyword is None:
-            raise FileFormatError(f"line {number}: expected 'OFF', found {text[:40]!r}")
-        textured, colored, normals, text = keyword.groups()
-        if not text:
-            number, text = next(lines, (number + 1, ""))
-        counts = _COUNTS.fullmatch(text)
-        if counts is None:
-            raise FileFormatError(
-                f"line {number}: expected the numbers of vertices and faces, found {text[:40]!r}"
-            )
-        table = _vertices(take(lines, int(counts[1]), "vertices"))
-        triangles = [_faces(block) for block in blocks(take(lines, int(counts[2]), "faces"))]
-        expect_end(lines)
+    lines = without_comments(numbered_lines(path))
+    number, text = next(lines, (1, ""))
+    keyword = _KEYWORD.fullmatch(text)
+    if keyword is None:
+        raise FileFormatError(f"line {number}: expected 'OFF', found {text[:40]!r}")
+    textured, colored, normals, text = keyword.groups()
+    if not text:
+        number, text = next(lines, (number + 1, ""))
+    counts = _COUNTS.fullmatch(text)
+    if counts is None:
+        raise FileFormatError(
+            f"line {number}: expected the numbers of vertices and faces, found {text[:40]!r}"
+        )
+    table = _vertices(take(lines, int(counts[1]), "vertices"))
+    triangles = [_faces(block) for block in blocks(take(lines, int(counts[2]), "faces"))]
+    expect_end(lines)
 
     names = ["x", "y", "z"] + ["nx", "ny", "nz"] * bool(normals)
     texture = ["u", "v"] * bool(textured)

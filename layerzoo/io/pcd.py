@@ -2,23 +2,29 @@
 
 import io
 import struct
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import compress
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import pypcd4
 
 from layerzoo.io.cloud import FileFormatError, PointCloud, from_columns
 from layerzoo.io.lines import (
+    EXACT_INTEGERS,
+    PADDING,
     Line,
     as_declared,
+    byte_length,
     expect_end,
+    header_lines,
+    long_integers,
     numbered_lines,
     parse_rows,
     take,
-    with_plain_header,
 )
+from layerzoo.io.streaming import Scan, Wanted, steps
 
 _KEYWORDS = "VERSION FIELDS SIZE TYPE COUNT WIDTH HEIGHT VIEWPOINT POINTS DATA"
 _TYPES = {f"{kind}{size}" for kind in "IU" for size in (1, 2, 4, 8)} | {"F4", "F8"}
@@ -27,14 +33,38 @@ _MOST_VALUES = 1 << 16  # A point's; PCL's widest descriptor has under 2000.
 
 
 def read(path: Path) -> PointCloud:
-    with path.open("rb") as file:
-        stream = with_plain_header(file)
-        entries, header_lines = _header_entries(stream)
-        names, metadata = _metadata(entries)
-        if metadata.data == "ascii":
-            values = _read_text(stream, metadata, names, header_lines + 1)
-        else:
+    entries, header = _header_entries(path)
+    names, metadata = _metadata(entries)
+    if metadata.data == "ascii":
+        values = _read_text(numbered_lines(path, len(header)), metadata, names)
+    else:
+        with path.open("rb") as stream:
+            stream.seek(byte_length(header))
             values = _read_binary(stream.read(), metadata)
+    return _cloud(names, values)
+
+
+def scan(path: Path, wanted: Wanted, size: int) -> Scan | None:
+    entries, header = _header_entries(path)
+    names, metadata = _metadata(entries)
+    start, row_size = byte_length(header), metadata.build_dtype().itemsize
+    # Text has its types from all its rows, and compressed data lies field by field.
+    if metadata.data != "binary" or start + metadata.points * row_size > path.stat().st_size:
+        return None
+
+    def chunks() -> Iterator[PointCloud]:
+        with path.open("rb") as stream:
+            stream.seek(start)
+            counts = steps(metadata.points, size)
+            for number, count in enumerate(counts, 1):
+                body = stream.read(count * row_size if number < len(counts) else -1)
+                part = metadata.model_copy(update={"points": count, "width": count})
+                yield _cloud(names, _read_binary(body, part))
+
+    return Scan(chunks(), metadata.points)
+
+
+def _cloud(names: list[str], values: list[np.ndarray]) -> PointCloud:
     columns = {}
     for name, column in zip(names, values, strict=True):
         if name.lower() in ("rgb", "rgba") and column.ndim == 1 and column.itemsize == 4:
@@ -47,18 +77,19 @@ def read(path: Path) -> PointCloud:
     return from_columns(columns)
 
 
-def _header_entries(stream: BinaryIO) -> tuple[dict[str, list[str]], int]:
-    entries = {}
-    for number, line in enumerate(stream, 1):
-        words = line.decode("utf-8-sig", errors="replace").partition("#")[0].split()
+def _header_entries(path: Path) -> tuple[dict[str, list[str]], list[str]]:
+    entries, lines = {}, []
+    for number, line in header_lines(path):
+        lines.append(line)
+        words = line.strip(PADDING).partition("#")[0].split()
         if not words:
             continue
-        keyword = words[0].upper()
+        keyword = words[0].upper().replace("COLUMNS", "FIELDS")  # Its name in the first versions.
         if keyword not in _KEYWORDS.split() or len(words) < 2:
             raise FileFormatError(f"line {number}: {line[:40]!r} is no line of a PCD header")
         entries[keyword] = words[1:]
         if keyword == "DATA":
-            return entries, number
+            return entries, lines
     raise FileFormatError("truncated: the header has no DATA line")
 
 
@@ -71,14 +102,21 @@ def _metadata(entries: dict[str, list[str]]) -> tuple[list[str], pypcd4.MetaData
             raise FileFormatError(f"{keyword} must be whole numbers, found {' '.join(words)!r}")
         return [int(word) for word in words] or default
 
-    names, kinds = entries.get("FIELDS", []), [kind.upper() for kind in entries.get("TYPE", [])]
-    sizes, counts = integers("SIZE", []), integers("COUNT", [1] * len(names))
-    if not names or not len(names) == len(kinds) == len(sizes) == len(counts):
+    names = entries.get("FIELDS", [])
+    kinds = [kind.upper() for kind in entries.get("TYPE", "F" * len(names))]
+    sizes, counts = integers("SIZE", [4] * len(names)), integers("COUNT", [1] * len(names))
+    if not len(names) == len(kinds) == len(sizes) == len(counts) or not any(counts):
         raise FileFormatError("the header's FIELDS, SIZE, TYPE and COUNT differ in length")
+    if sum(counts) > _MOST_VALUES:
+        raise FileFormatError(f"COUNT is past the limit of {_MOST_VALUES:,} values a point")
+    # A field with COUNT 0 takes no room.
+    names, kinds = list(compress(names, counts)), list(compress(kinds, counts))
+    sizes, counts = list(compress(sizes, counts)), list(compress(counts, counts))
+    uses = Counter(names)
     for name, kind, size, count in zip(names, kinds, sizes, counts, strict=True):
-        if f"{kind}{size}" not in _TYPES or not 0 < count <= _MOST_VALUES:
+        if f"{kind}{size}" not in _TYPES:
             raise FileFormatError(f"field {name} can't be TYPE {kind}, SIZE {size}, COUNT {count}")
-        if name != "_" and names.count(name) > 1:
+        if name != "_" and uses[name] > 1:
             raise FileFormatError(f"the header names field {name} twice")
     if "WIDTH" not in entries and "POINTS" not in entries:
         raise FileFormatError("the header has neither POINTS nor WIDTH")
@@ -98,9 +136,8 @@ def _metadata(entries: dict[str, list[str]]) -> tuple[list[str], pypcd4.MetaData
 
 
 def _read_text(
-    stream: BinaryIO, metadata: pypcd4.MetaData, names: list[str], first_line: int
+    lines: Iterator[Line], metadata: pypcd4.MetaData, names: list[str]
 ) -> list[np.ndarray]:
-    lines = numbered_lines(stream, first_line)
     rows: Iterable[Line] = take(lines, metadata.points, "points")
     if {("I", 8), ("U", 8)} & set(zip(metadata.type, metadata.size, strict=True)):
         rows = list(rows)  # They may be needed twice.
@@ -110,8 +147,10 @@ def _read_text(
     columns = []
     for name, kind, size, place in zip(names, metadata.type, metadata.size, places, strict=True):
         part = table[:, place]
-        if kind != "F" and size == 8 and (abs(part) >= 2**53).any():
-            part = _long_integers(rows, place, np.dtype(f"{kind.lower()}{size}"), name)
+        if kind != "F" and size == 8 and (abs(part) >= EXACT_INTEGERS).any():
+            part = long_integers(
+                rows, slice(place[0], place[-1] + 1), np.dtype(f"{kind.lower()}{size}"), name
+            )
         # PCL prints a packed colour as an integer even where the header calls it a float.
         if (
             name.lower() in ("rgb", "rgba")
@@ -123,22 +162,6 @@ def _read_text(
         dtype = np.dtype("f8" if name.lower() in ("x", "y", "z") else f"{kind.lower()}{size}")
         columns.append(as_declared(column, dtype, name))
     return columns
-
-
-def _long_integers(
-    rows: Iterable[Line], place: np.ndarray, dtype: np.dtype, name: str
-) -> np.ndarray:
-    """Parses columns again, since float64 rounds a timestamp in nanoseconds."""
-    values = []
-    for number, text in rows:
-        cells = text.split()[place[0] : place[-1] + 1]
-        try:
-            values.append(np.array([int(cell) for cell in cells], dtype))
-        except (ValueError, OverflowError):
-            raise FileFormatError(
-                f"line {number}: {name} is {' '.join(cells)}, which is no {dtype.name}"
-            ) from None
-    return np.stack(values)
 
 
 def _read_binary(body: bytes, metadata: pypcd4.MetaData) -> list[np.ndarray]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from layerzoo.io.cloud import FileFormatError, PointCloud
 from layerzoo.io.lines import Line, numbered_lines, parse_rows
+from layerzoo.text import open_text
 
 _HEADER_BYTES = 84
 _TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
@@ -21,15 +22,20 @@ def read(path: Path) -> PointCloud:
         # Binary files may start with "solid" too, so the size decides first.
         if size == needed:
             points = np.fromfile(stream, _TRIANGLE, count)["corners"].reshape(-1, 3)
-        elif b"solid" in header.lower() and b"\0" not in header:
-            stream.seek(0)
-            points = parse_rows(_vertex_lines(numbered_lines(stream)), 3)
+        elif _is_text(path):
+            points = parse_rows(_vertex_lines(numbered_lines(path)), 3)
         else:
             raise FileFormatError(
                 f"truncated or corrupt: the header promises {count} triangles, "
                 f"which take {needed} bytes, but the file has {size}"
             )
     return PointCloud(points, faces=np.arange(len(points)).reshape(-1, 3))
+
+
+def _is_text(path: Path) -> bool:
+    with open_text(path) as text:
+        start = text.read(_HEADER_BYTES)
+    return "solid" in start.lower() and "\0" not in start
 
 
 def _vertex_lines(lines: Iterator[Line]) -> Iterator[Line]:

@@ -55,7 +55,7 @@ class Feed:
 
     def _refill(self) -> bool:
         for chunk in self._chunks:
-            arrays = {name: np.ma.asarray(values) for name, values in chunk.items()}
+            arrays: dict[str, np.ma.MaskedArray] = {k: np.ma.asarray(v) for k, v in chunk.items()}
             shapes = {name: values.shape for name, values in arrays.items()}
             first = next(iter(shapes.values()), ())
             if len(first) != 1 or shapes != dict.fromkeys(self._pending, first):
@@ -103,15 +103,23 @@ def holds(dtype: np.dtype, values: np.ndarray) -> bool:
     return dtype.kind == values.dtype.kind == "f" or fits(values, dtype)
 
 
-def type_for(name: str, old: np.dtype, sample: np.ndarray, notes: list[str]) -> np.dtype:
-    """The type of an existing field that is to take `sample` as well. Notes a change."""
-    if old.shape or old.kind not in "biuf":
+def with_room(
+    name: str, old: np.ndarray | None, sample: np.ndarray, count: int, notes: list[str]
+) -> np.ndarray:
+    """A field's `count` old values, or zeros, in a type that takes `sample` too. Notes a change."""
+    if old is None:
+        return np.zeros(count, sample.dtype)
+    if old.ndim != 1 or old.dtype.kind not in "biuf":
         raise FileFormatError(f"field {name!r} holds something other than one number a point")
-    if holds(old, sample):
-        return old
-    new = np.result_type(old, sample.dtype)
-    notes.append(f"field {name!r} becomes {new.name}, as {old.name} can't hold the new values")
-    return new
+    if holds(old.dtype, sample):
+        return old.copy()
+    new = np.result_type(old, sample)
+    notes.append(widening(name, old.dtype, new))
+    return old.astype(new)
+
+
+def widening(name: str, old: np.dtype, new: np.dtype) -> str:
+    return f"field {name!r} becomes {new.name}, as {old.name} can't hold the new values"
 
 
 def overlay(name: str, column: np.ndarray, values: np.ma.MaskedArray) -> None:

@@ -122,6 +122,21 @@ def test_chunks_that_are_compressed_apart_make_one_file(tmp_path, monkeypatch):
     np.testing.assert_array_equal(result.classification, order % 10)
 
 
+def test_waveform_fields_of_several_channels_are_kept_or_refused_at_once(tmp_path):
+    before = random_las(np.random.default_rng(0), 9, count=50)
+    before.points[::3, 15] |= 0x10
+    (tmp_path / "a.las").write_bytes(bytes(before))
+    try:
+        plan = io.plan_copy(tmp_path / "a.las", tmp_path / "b.laz", {"label": 1})
+    except io.FileFormatError as error:
+        assert "write .las instead" in str(error)
+    else:  # With a lazrs that has been mended.
+        plan.write([{"label": np.ones(50, int)}])
+        np.testing.assert_array_equal(
+            *(io.read(p).fields["x_t"] for p in (plan.source, plan.target))
+        )
+
+
 def test_copc_stays_searchable(tmp_path, real_data):
     source = real_data / "formats/las/laspy__simple.copc.laz"
     time = io.read(source).fields["gps_time"]

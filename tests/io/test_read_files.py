@@ -2,6 +2,8 @@ import csv
 import io as streams
 import pickle
 import struct
+import subprocess
+import sys
 import tracemalloc
 
 import lzf
@@ -94,6 +96,7 @@ def test_stl_gives_three_points_a_triangle(tmp_path):
         text += f"facet normal 0 0 1\n outer loop\n{vertices} endloop\nendfacet\n"
     assert_same_cloud(read_bytes(tmp_path, "a.stl", binary), expected)
     assert_same_cloud(read_bytes(tmp_path, "a.stl", text + "endsolid square"), expected)
+    assert_same_cloud(read_bytes(tmp_path, "a.stl", f"{text}endsolid".encode("utf-16")), expected)
     assert "without 'endsolid'" in read_refusal(tmp_path, "a.stl", text)
     assert "promises 2 triangles" in read_refusal(tmp_path, "a.stl", binary[:-9])
 
@@ -121,6 +124,60 @@ def test_the_three_pcd_encodings_agree(tmp_path):
     ]:
         content = pcd(encoding, fields=fields).encode() + body
         assert_same_cloud(read_bytes(tmp_path, "a.pcd", content), expected)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    ["FIELDS x _ y z _\nSIZE 4 1 4 4 0\nTYPE F U F F U\nCOUNT 1 0 1 1 0", "COLUMNS x y z"],
+)
+def test_pcd_headers_of_other_writers(tmp_path, fields):
+    for encoding, body in (("ascii", ROWS.encode()), ("binary", POINTS.astype("f4").tobytes())):
+        cloud = read_bytes(tmp_path, "a.pcd", pcd(encoding, fields=fields).encode() + body)
+        assert_same_cloud(cloud, io.PointCloud(POINTS))
+
+
+@pytest.mark.parametrize("order", ["", "<", ">"])
+def test_ply_with_another_name_for_its_points_and_long_integers(tmp_path, order):
+    more = "property int64 t\nelement face 2\nproperty list uchar uint64 vertex_indices\n"
+    encoding = {"": "ascii", "<": "binary_little_endian", ">": "binary_big_endian"}[order]
+    content = ply(encoding, 4, more).replace("vertex 4", "testing 4").encode()
+    times = [-1, 2**62 + 1, 0, 7]
+    for layout, *row in [
+        *(("3fq", *point, time) for point, time in zip(POINTS, times, strict=False)),
+        ("B4Q", 4, 0, 1, 2, 3),
+        ("B3Q", 3, 3, 2, 1),
+    ]:
+        text = " ".join(map(str, row)) + "\n"
+        content += struct.pack(order + layout, *row) if order else text.encode()
+    expected = io.PointCloud(POINTS[:4], {"t": times}, [*SQUARE, [3, 2, 1]])
+    io.write(tmp_path / "b.ply", read_bytes(tmp_path, "a.ply", content))
+    for name in ("a.ply", "b.ply"):
+        assert_same_cloud(io.read(tmp_path / name), expected)
+    assert b"element testing 4" in (tmp_path / "b.ply").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "unit", "count", "limit"),
+    [
+        ("a.obj", "v ", "1", 10**6, "1,000,000 characters"),
+        ("a.csv", "", "1,", 16_385, "16,384"),
+        ("a.csv", 'x,y,z,c\n1,2,3,"', "a" * 9999 + "\n", 101, "1,000,000 characters"),
+        ("a.csv", 'x,y,z,c\n1,2,3,4\n1,2,3,""', "a", 140_000, "131,072 characters"),
+        ("a.ply", "ply\n", "comment " + "a" * 9999 + "\n", 101, "1,000,000 characters"),
+        ("a.pcd", pcd("ascii", fields="FIELDS x y z\nCOUNT 1 1 65535"), "", 0, "65,536"),
+    ],
+    ids=range(6),
+)
+def test_input_past_a_limit_is_refused(tmp_path, name, start, unit, count, limit):
+    message = read_refusal(tmp_path, name, start + unit * count)
+    assert "limit" in message and limit in message
+
+
+def test_a_format_imports_only_its_own_library(tmp_path):
+    np.save(tmp_path / "a.npy", POINTS)
+    code = "import sys; from layerzoo import io; io.read(sys.argv[1]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path / "a.npy"], text=True)
+    assert not {"torch", "laspy", "lazrs", "plyfile", "pypcd4", "chardet"} & set(loaded.split())
 
 
 def test_text_declared_as_float32_keeps_map_coordinates(tmp_path):

@@ -6,6 +6,7 @@ from support.files import assert_same_cloud, read_bytes, read_refusal
 
 from layerzoo import io
 from layerzoo.io import lines
+from layerzoo.io.text import reading
 
 POINTS = [[1.5, 2.25, -3.0], [4.0, 5.5, 6.75]]
 
@@ -138,7 +139,18 @@ def test_particular_layouts(tmp_path, content):
         ("x,y,z\n-,2,3\n1,2,3", "line 2: x is '-'"),
         ("x,y,z,X\n1,2,3,4", "two columns are named 'x'"),
         ("x,y,z\n1,,3", "line 2: y is ''"),
-        ("1,2,3,4\n1,2,3,5\n1,2,3,six", "line 3: column_4 is 'six'"),
+        ("1,2,3,4\n1,2,3,5\n1,2,3,#DIV/0!", "line 3: column_4 is '#DIV/0!'"),
+        ("1.5 2.5x 3.5y\n1 2 3", "line 1: '1.5 2.5x 3.5y' is no row of 3 numbers"),
+        ("null;null;null\n1;2;3", "line 1: 'null;null;null' is no row"),
+        ("#N/A #N/A #VALUE!\n1 2 3", "line 1: '#N/A #N/A #VALUE!' is no row"),
+        ("//X Y Z Tree Height Tree Age\n1 2 3 4 5", "line 1: the header has 7 names for 5"),
+        ('x,y,z,n\n1,2,3,"oak\nleaning\n4,5,6,ash', "line 3: expected 4 columns"),
+        ('n,x,y,z\n"oak,1,2,3\nash,4,5,6', "a quote isn't closed"),
+        ("17,7.5,8.5,9.5\n3,7,8,9\n5,7.1,8.1,9.1", "may be x or the points' numbers"),
+        ("1700000000.25 1.5 2.5 3.5\n1700000000.5 1 2 3", "may be x or a time"),
+        ("".join(f"34560.{i} 1.5 {i} 3\n" for i in range(3)), "may be x or a time"),
+        ("".join(f"34560.{i} 770512 6277598 21\n" for i in range(3)), "may be x or a time"),
+        ("".join(f"0.{i} {i * i}.5 2.5 3.5\n" for i in range(9)), "may be x or a time"),
         ("1,2,3\n#####,2,3", "line 2: x is '#####'"),
         (b"1 2 3\n4 5 6\0\0", "line 2: binary data"),
     ],
@@ -192,6 +204,84 @@ def test_a_field_may_have_its_first_value_late(tmp_path, cell, values):
 )
 def test_whole_coordinates_are_not_taken_for_numbering(tmp_path, content):
     assert read_bytes(tmp_path, "a.txt", content).points[:, 0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "770512.{0} 6277598.{0} 21.5 0.{0}",  # On a map.
+        "412345.{0} 4400123.{0} 4587123.5 0.{0}",  # From the centre of the earth.
+        "0.{0} 2.5 {0}{0}.25 0.{0}",  # On a grid.
+    ],
+)
+def test_sorted_coordinates_are_not_taken_for_a_time(tmp_path, row):
+    content = "\n".join(map(row.format, range(9)))
+    assert read_bytes(tmp_path, "a.txt", content).points[0, 0] == float(content.split()[0])
+
+
+@pytest.mark.parametrize("nan", ["NA", "-nan(ind)", "1.#QNAN", "-1.#IND00"])
+def test_a_first_point_without_coordinates_keeps_its_place(tmp_path, nan):
+    cloud = read_bytes(tmp_path, "a.xyz", f"{nan} {nan} {nan}\n1.5 2.25 -3")
+    assert_same_cloud(cloud, io.PointCloud([[np.nan] * 3, POINTS[0]]))
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ("//X Y Z R Scalar field", ["r", "scalar field"]),
+        ("# X Y Z Scalar field #2 Point Source ID", ["scalar field #2", "point source id"]),
+        ("X Y Z Tree height Age", ["tree height", "age"]),
+        ('x y z "tree\nheight" age', ["tree height", "age"]),
+        ("# X Y Z Height and more words", ["column_4", "column_5"]),
+    ],
+)
+def test_a_name_may_have_spaces(tmp_path, header, names):
+    assert list(read_bytes(tmp_path, "a.txt", f"{header}\n1 2 3 4 5").fields) == names
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["12", "013", "12A"], ["12", "013", "12A"]),
+        (['"oak\r\n\r\n""leaning"", 3"', "ash"], ['oak\r\n\r\n"leaning", 3', "ash"]),
+        (['6" pipe', '"', '"', "oak"], ['6" pipe', "", "", "oak"]),
+        (["unknown", "-"], ["unknown", "-"]),
+        (["unknown", "-", "oak"], ["unknown", "-", "oak"]),
+        (["Unlabelled", "?", "-", "", "<NA>", "#NV", "2"], [np.nan] * 6 + [2]),
+    ],
+)
+@pytest.mark.parametrize("late", [False, True])
+def test_a_column_holds_words_if_any_cell_does(tmp_path, monkeypatch, cells, values, late):
+    if late:
+        monkeypatch.setattr(lines, "BLOCK_LINES", 1)
+        monkeypatch.setattr(reading, "_HEAD_LINES", 2)
+    cloud = read_bytes(tmp_path, "a.csv", "x,y,z,c" + "".join(f"\r\n1,2,3,{c}" for c in cells))
+    np.testing.assert_array_equal(cloud.fields["c"], values)
+    io.write(tmp_path / "b.csv", cloud)
+    assert_same_cloud(io.read(tmp_path / "b.csv"), cloud)
+
+
+def test_one_long_cell_does_not_widen_the_others(tmp_path):
+    words = ["a" * 2000, *["ok"] * 99]
+    cloud = read_bytes(tmp_path, "a.csv", "x,y,z,c" + "".join(f"\n1,2,3,{word}" for word in words))
+    assert cloud.fields["c"].nbytes <= 800
+    for name in ("b.csv", "b.npz"):
+        io.write(tmp_path / name, cloud)
+        assert io.read(tmp_path / name).fields["c"].tolist() == words
+
+
+@pytest.mark.parametrize(("word", "page"), [("дуб", "cp1251"), ("、樫", "cp932"), ("ťé", "cp1250")])
+def test_words_in_another_code_page_are_written_back_as_they_were(tmp_path, word, page):
+    content = f"x,y,z,c\n1.5,2.5,3.5,{word}".encode(page)
+    io.write(tmp_path / "b.csv", read_bytes(tmp_path, "a.csv", content))
+    assert (tmp_path / "b.csv").read_text(page).replace('"', "").endswith(f",{word}\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "€ m²", "Straße – Süd"])
+def test_few_accents_are_enough_to_tell_the_encoding(tmp_path, encoding, word):
+    cloud = read_bytes(tmp_path, "a.csv", f"x,y,z,c\n1,2,3,{word}".encode(encoding))
+    assert cloud.fields["c"].tolist() == [word]
 
 
 def test_blocks_agree_on_line_numbers_and_the_decimal_mark(tmp_path, monkeypatch):

@@ -83,7 +83,7 @@ def random_las(rng, point_format, count=None, extras=True):
         size += width
     size += int(rng.choice([0, 0, 3])) * extras
     points = np.frombuffer(rng.bytes(count * size), np.uint8).reshape(count, size).copy()
-    if point_format >= 9:  # One scanner channel.
+    if point_format >= 9:  # lazrs can't compress these with several scanner channels.
         points[:, 15] &= 0xCF
 
     tail, waveforms, extended = b"", None, None

@@ -44,7 +44,7 @@ Key = tuple[bytes, int]
 class Header:
     """The public header block. An entry that its version lacks is 0, and can't be set."""
 
-    def __init__(self, raw: bytes) -> None:
+    def __init__(self, raw: bytes | bytearray) -> None:
         self.raw = bytearray(raw)
 
     def __getitem__(self, name: str) -> Any:

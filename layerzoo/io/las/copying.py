@@ -1,5 +1,6 @@
 """Copies LAS and LAZ with some fields set."""
 
+import io
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +9,14 @@ from typing import BinaryIO
 import numpy as np
 
 from layerzoo.io.cloud import FileFormatError, find_name
-from layerzoo.io.las import copc, reading
+from layerzoo.io.las import copc, laz, reading
 from layerzoo.io.las.extra_bytes import DESCRIPTORS, Extra
 from layerzoo.io.las.output import Output, container_for
 from layerzoo.io.las.points import PointLayout
-from layerzoo.io.streaming import Copy, Feed, Samples, read_span, steps
+from layerzoo.io.streaming import Copy, Feed, Samples, read_span, steps, widening
 
 _EXTERNAL_WAVEFORMS = 4  # A bit of the global encoding.
+_TRIAL_POINTS = 50_000
 
 
 def copy(path: Path, suffix: str, samples: Samples) -> Copy:
@@ -27,11 +29,17 @@ def copy(path: Path, suffix: str, samples: Samples) -> Copy:
     container = container_for(file, layout, suffix == ".laz", keep_index=index is not None)
     if index is None and before.find(copc.INFO):
         notes.append("COPC's index is dropped; the points and all other records are kept")
-    described = [r for r in (*before.records, *before.extended) if r.key == DESCRIPTORS]
+    described = before.find(DESCRIPTORS) + [r for r in before.extended if r.key == DESCRIPTORS]
     if layout.extras != old.extras and len(described) > 1:
         notes.append(f"the {len(described)} records that describe the extra bytes become one")
     if before.header["encoding"] & _EXTERNAL_WAVEFORMS:
         notes.append(f"the waveforms lie in {path.stem}.wdp, which isn't copied")
+    if before.header.point_format in laz.DOUBTFUL_FORMATS:  # Better to fail before the work.
+        with path.open("rb") as stream:
+            for rows in file.rows(stream, [min(before.header.count, _TRIAL_POINTS)]):
+                Output(io.BytesIO(), container, layout).add(
+                    _widened(rows, old, layout), [len(rows)] if index is not None else None
+                )
 
     def run(stream: BinaryIO, feed: Feed) -> None:
         output = Output(stream, container, layout)
@@ -77,10 +85,7 @@ def _layout_with(
         elif extra.encode(sample) is None:
             values = extra.decode(np.empty(0, extra.dtype))
             wider = layout.extras[place] = extra.retyped(np.result_type(values.dtype, sample.dtype))
-            notes.append(
-                f"field {known!r} becomes {wider.dtype.name}, "
-                f"as {extra.dtype.name} can't hold the new values"
-            )
+            notes.append(widening(known, extra.dtype, wider.dtype))
     return layout, names
 
 

@@ -16,6 +16,8 @@ from layerzoo.io.las.container import Container, Record
 from layerzoo.io.streaming import read_exactly, steps
 
 DESCRIPTION = (b"laszip encoded", 22204)
+# lazrs 0.8 doesn't give back their waveform fields if the scanner channel changes.
+DOUBTFUL_FORMATS = (9, 10)
 # The points and the bytes of each chunk.
 ChunkTable = list[tuple[int, int]]
 
@@ -115,8 +117,9 @@ class Compressor:
     lazrs gets only memory to write to: it would report a full disk, or Ctrl-C, as its own error.
     """
 
-    def __init__(self, stream: BinaryIO, description: Record) -> None:
+    def __init__(self, stream: BinaryIO, description: Record, point_format: int) -> None:
         self.table: ChunkTable = []
+        self._is_doubtful = point_format in DOUBTFUL_FORMATS
         self._stream, self._start = stream, stream.tell()
         self._description = lazrs.LazVlr(description.body)
         stream.write(bytes(8))
@@ -137,9 +140,23 @@ class Compressor:
             compressor.done()
             buffer.seek(0)
             written = lazrs.read_chunk_table(buffer, self._description)
+        if self._is_doubtful:
+            self._check(buffer, rows)
         lengths = [length for _, length in written[: len(sizes)]]
         self.table += zip(sizes, lengths, strict=True)
         self._stream.write(buffer.getbuffer()[8 : 8 + sum(lengths)])
+
+    def _check(self, compressed: BinaryIO, rows: np.ndarray) -> None:
+        again = np.zeros_like(rows)
+        compressed.seek(0)
+        with _library_errors():
+            decompressor = lazrs.LasZipDecompressor(compressed, self._description.record_data())
+            decompressor.decompress_many(again.reshape(-1))
+        if not np.array_equal(again, rows):
+            raise FileFormatError(
+                "lazrs would change the waveform fields of these points, as it does with several "
+                "scanner channels; write .las instead"
+            )
 
     def finish(self) -> None:
         stream, buffer = self._stream, io.BytesIO()

@@ -52,7 +52,8 @@ class Output:
         self.points_start = stream.tell()
         self.compressor = None
         if container.header.compressed:
-            self.compressor = laz.Compressor(stream, container.find(laz.DESCRIPTION)[0])
+            description = container.find(laz.DESCRIPTION)[0]
+            self.compressor = laz.Compressor(stream, description, container.header.point_format)
 
     def block_size(self, points: int) -> int:
         """The nearest size that all blocks but the last may have."""

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from itertools import pairwise
+
+import numpy as np
 
 from layerzoo.io.cloud import FileFormatError
-from layerzoo.io.lines import Line
-from layerzoo.io.text_layout import AXES, NUMBER, Layout, is_comment, split, stated_count, trimmed
+from layerzoo.io.lines import Line, load_table
+from layerzoo.io.text.cells import NUMBER, is_comment, split, trimmed
+from layerzoo.io.text.layout import AXES, Layout, stated_count
 
 
 def refuse_ambiguous(body: list[Line], layout: Layout, words: set[int]) -> None:
@@ -53,7 +55,7 @@ def _check_thousands(rows: list[Line], layout: Layout) -> None:
 
 
 def _check_numbering(rows: list[Line], separator: str) -> None:
-    """Refuses a first row or column that seems to number the others, not to be coordinates."""
+    """Refuses a first row or column that seems to number or time the others."""
     table = [trimmed(split(text, separator)) for _, text in rows]
 
     def has_fractions(cells: Iterable[str]) -> bool:
@@ -67,14 +69,46 @@ def _check_numbering(rows: list[Line], separator: str) -> None:
             "give the file a header that names x, y and z"
         )
     columns = list(zip(*table, strict=False))
-    if len(table) < 3 or len(columns) < 4 or not all(map(str.isdecimal, columns[0])):
+    if len(columns) < 4:
         return
-    ascending = all(int(a) < int(b) for a, b in pairwise(columns[0]))
-    if ascending and all(map(has_fractions, columns[1:4])):
-        raise FileFormatError(
-            f"line {rows[0][0]}: the first column may be x or the points' numbers; "
-            "give the file a header that names the columns, such as: id x y z"
-        )
+    if len(table) >= 3 and all(map(str.isdecimal, columns[0])):
+        distinct = len(set(columns[0])) >= 0.9 * len(table)
+        if distinct and all(map(has_fractions, columns[1:4])):
+            raise _first_column(rows, "the points' numbers", "id")
+    numbers = load_table([" ".join(cells[:4]).replace(",", ".") for cells in table])
+    if numbers is None or numbers.shape[1] != 4 or not np.isfinite(numbers).all():
+        return
+    if _is_time(numbers[:, 0], numbers[:, 1:]):
+        raise _first_column(rows, "a time", "time")
+
+
+def _is_time(first: np.ndarray, others: np.ndarray) -> bool:
+    """Says whether a column is more like a clock than like the x that goes with the next ones."""
+    steps, reach = np.diff(first), np.abs(others).max()
+    if first.min() >= max(1e8, 10 * reach):  # Since 1970 or 1980; no map in metres is as wide.
+        return True
+    if len(first) < 3 or (steps < 0).any() or not steps.any():
+        return False
+    # Seconds of the GPS week or of the day: before local coordinates, or before a map's.
+    before_local = first.min() >= max(1e4, 100 * reach)
+    east, north, up = np.abs(others).T
+    on_globe = 6.35e6 < np.linalg.norm([first[0], east[0], north[0]]) < 6.39e6
+    before_map = first.max() <= 604_800 and min(east.min(), north.min()) >= 1e5 > 10 * up.max()
+    # A clock that ticks evenly, while the next column is neither a grid's nor a line's.
+    ticks = len(first) >= 8 and _is_even(steps) and not _is_even(np.diff(others[:, 0]))
+    in_fractions = (others != np.round(others)).any(axis=0).all()
+    return before_local or (before_map and not on_globe) or (ticks and in_fractions)
+
+
+def _is_even(steps: np.ndarray) -> bool:
+    return np.allclose(steps, steps[0], rtol=1e-3)
+
+
+def _first_column(rows: list[Line], meaning: str, name: str) -> FileFormatError:
+    return FileFormatError(
+        f"line {rows[0][0]}: the first column may be x or {meaning}; "
+        f"give the file a header that names the columns, such as: {name} x y z"
+    )
 
 
 def _check_commented_rows(body: list[Line], layout: Layout, words: set[int]) -> None:

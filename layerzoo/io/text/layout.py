@@ -1,25 +1,27 @@
 """Works out how a delimited text file is laid out, from its first lines."""
 
-import csv
 import re
+from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile
 
 from layerzoo.io.cloud import FileFormatError, column_name
 from layerzoo.io.lines import Line
-
-AXES = ("x", "y", "z")
-# A spreadsheet's error value starts like a comment, but stands for a lost number.
-COMMENT = r"(?:#(?!N/A|#*[,;\t]\s*[-+]?\d|[A-ZÀ-Ý/0¡¿]+[!?])|//|%)"
-MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none"})
-NUMBER = re.compile(
-    r"[-+−]?(([0-9]+(\.[0-9]*|,[0-9]+)?|[.,][0-9]+)(e[-+−]?[0-9]+)?|nan|inf|infinity)",
-    re.IGNORECASE,
+from layerzoo.io.text.cells import (
+    MISSING,
+    NUMBER,
+    SEPARATORS,
+    SPREADSHEET_ERROR,
+    UNLABELLED,
+    is_comment,
+    separator_of_row,
+    split,
+    trimmed,
 )
 
-_COMMENT_LINE = re.compile(rf"\s*{COMMENT}")
+AXES = ("x", "y", "z")
 _MOST_TITLES = 20
-_SEPARATORS = (";", "|", ",", "\t", " ")
+_MOST_COLUMNS = 16_384
 _UNIT = re.compile(r"\s*[(\[].*[)\]]$")
 _HEADER_LABEL = re.compile(r"^ *([a-z ]+: |(fields|columns):? )", re.IGNORECASE)
 _UNIT_NAME = r"(?:[mck]?m|ft|feet|met(?:er|re)s?|deg|degrees|°)"
@@ -33,6 +35,13 @@ _AXIS_ALIASES = {
     "y": ("northing", "north", "latitude", "lat", "points:1"),
     "z": ("elevation", "elev", "altitude", "alt", "height", "up", "points:2"),
 }
+# Names that CloudCompare writes with their spaces, even where spaces separate the columns.
+_SPACED_NAME = re.compile(
+    r"(scalar field|return number|number of returns|scan angle(?: rank)?|scan direction(?: flag)?"
+    r"|edge of flight line|point source id|user data|gps time|original cloud index"
+    r"|c2[cm] (?:absolute|signed) distances|coord\. [xyz]|\S+)( #\d+)?(?: |$)",
+    re.IGNORECASE,
+)
 _PTS_FIELDS = {4: ["intensity"], 7: ["intensity", "red", "green", "blue"]}
 
 
@@ -45,6 +54,7 @@ class Layout:
         titles: the header's own spelling of the names, or None without a header.
         header_mark: the comment mark that the header line starts with, if any.
         decimal: the decimal mark, known once a number with a fraction has been read.
+        header: the header's line, and the separator in it.
     """
 
     separator: str
@@ -52,18 +62,8 @@ class Layout:
     titles: list[str] | None = None
     header_mark: str = ""
     decimal: str | None = None
-
-
-def split(text: str, separator: str) -> list[str]:
-    if '"' in text:
-        text = text.replace("\t", " ").strip() if separator == " " else text
-        try:
-            cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
-        except csv.Error:
-            cells = [text]
-    else:
-        cells = text.split(None if separator == " " else separator)
-    return [cell.strip() for cell in cells]
+    header: tuple[Line, str] | None = None
+    encoding: str = "utf-8"
 
 
 def default_names(width: int, suffix: str) -> list[str]:
@@ -71,10 +71,6 @@ def default_names(width: int, suffix: str) -> list[str]:
     if suffix == ".pts" and width in _PTS_FIELDS:
         return ["x", "y", "z", *_PTS_FIELDS[width]]
     return ["x", "y", "z", *(column_name(i) for i in range(3, width))]
-
-
-def is_comment(text: str) -> bool:
-    return _COMMENT_LINE.match(text) is not None
 
 
 def stated_count(text: str) -> int | None:
@@ -93,7 +89,13 @@ def detect(head: list[Line], suffix: str) -> tuple[Layout, int]:
     if not _find_header(titles, None) and _find_header(worded[1:_MOST_TITLES], None):
         return detect(head[len(preamble) + 1 :], suffix)
     separator = separator_of_row(rows[0][1]) if rows else None
+    if separator == " " and _has_gaps_between_tabs(preamble, rows[0][1]):
+        separator = "\t"
     width = _width(rows, separator) if separator else 0
+    if width > _MOST_COLUMNS:
+        raise FileFormatError(
+            f"line {rows[0][0]} has {width:,} columns, past the limit of {_MOST_COLUMNS:,}"
+        )
 
     header = _find_header(preamble, separator, width)
     if header is not None:
@@ -115,26 +117,13 @@ def _looks_numeric(text: str) -> bool:
     return NUMBER.match(text.lstrip('\t"')) is not None
 
 
-def separator_of_row(text: str) -> str | None:
-    """Returns the separator that makes a row of points of the line, if one does."""
-    if is_comment(text):
-        return None
-    for separator in _SEPARATORS:
-        cells = split(text, separator)
-        numbers = [NUMBER.fullmatch(cell) is not None for cell in cells]
-        if separator == "," and any(re.fullmatch(r"\d+\s+[-+]?\d+", cell) for cell in cells):
-            continue  # These are decimal commas: "1,5 2,5 3,5".
-        if separator == "\t" and "" in cells[:3] and cells.count("") >= 2:
-            continue  # These tabs align columns.
-        if sum(numbers) >= 3 and (separator != " " or sum(numbers) * 2 >= len(cells)):
-            return separator
-    return None
-
-
-def trimmed(cells: list[str]) -> list[str]:
-    while cells and not cells[-1]:
-        cells = cells[:-1]
-    return cells
+def _has_gaps_between_tabs(preamble: list[Line], row: str) -> bool:
+    """Says whether a header shows that a row's runs of tabs are empty cells, not alignment."""
+    header = _find_header([line for line in preamble if "\t" in line[1]], "\t")
+    if header is None or not all(header[0].titles or ()):
+        return False
+    cells = dict(zip(header[0].names, split(row, "\t"), strict=False))
+    return all(NUMBER.fullmatch(cells.get(axis, "")) for axis in AXES)
 
 
 def _width(rows: list[Line], separator: str) -> int:
@@ -150,23 +139,46 @@ def _find_header(
     for number, text in reversed(lines):
         bare = text.strip(" ").lstrip("#/%")
         mark = text[: len(text) - len(bare)]
+        may_be_prose = mark != "" and (mark != "//" or bare.startswith(" "))
         bare = _HEADER_LABEL.sub(" ", bare)
         candidates = []
-        for candidate in sorted(_SEPARATORS, key=lambda other: other != separator):
+        for candidate in sorted(SEPARATORS, key=lambda other: other != separator):
             titles = trimmed(split(bare, candidate))
             if candidate == " ":  # A unit belongs to the name before it.
                 titles = [t for t in titles if not _UNIT.fullmatch(t)]
+                if 3 < width < len(titles):
+                    titles = _with_spaces(titles, width, may_be_prose)
             if len(_axes(titles)) == 3:
                 candidates.append((candidate, titles))
         fitting = [pair for pair in candidates if len(pair[1]) == width]
         if not candidates:
             continue
         candidate, titles = (fitting or candidates)[0]
+        if mark == "//" and not may_be_prose and 3 < width < len(titles) and not fitting:
+            raise FileFormatError(
+                f"line {number}: the header has {len(titles)} names for {width} columns; "
+                "put quotes around names with spaces, or # before the line if it is a remark"
+            )
         if mark and width and not fitting and _is_remark(titles, width):
             continue
         spacer = " " * (mark != "" and bare.startswith(" "))
-        return Layout(separator or candidate, _names(titles, number), titles, mark + spacer), number
+        names, header = _names(titles, number), ((number, text), candidate)
+        return Layout(separator or candidate, names, titles, mark + spacer, header=header), number
     return None
+
+
+def _with_spaces(words: list[str], width: int, may_be_prose: bool) -> list[str]:
+    """Joins a header's words into `width` names, where it is plain which belong together."""
+    known = ["".join(parts) for parts in _SPACED_NAME.findall(" ".join(words))]
+    if len(known) == width:
+        return known
+    names = known[:1]
+    for word in known[1:]:
+        if word.islower() and names[-1][:1].isupper() and len(names[-1]) > 1:
+            names[-1] += f" {word}"
+        else:
+            names.append(word)
+    return names if len(names) == width and not may_be_prose else words
 
 
 def _is_remark(words: list[str], width: int) -> bool:
@@ -198,11 +210,13 @@ def _axes(titles: list[str]) -> dict[str, int]:
 
 
 def _names(titles: list[str], number: int) -> list[str]:
-    names = [title.lower() or column_name(i) for i, title in enumerate(titles)]
+    names = [
+        " ".join(title.lower().splitlines()) or column_name(i) for i, title in enumerate(titles)
+    ]
     for axis, column in _axes(titles).items():
         names[column] = axis
-    for name in names:
-        if names.count(name) > 1:
+    for name, count in Counter(names).items():
+        if count > 1:
             raise FileFormatError(f"line {number}: two columns are named {name!r}")
     return names
 
@@ -212,7 +226,8 @@ def _check_title(line: Line, separator: str, width: int) -> None:
     number, text = line
     cells = trimmed(split(text, separator))
     numbers = sum(NUMBER.fullmatch(cell) is not None for cell in cells)
-    if numbers >= 2 and (len(cells) == width or 2 * numbers > len(cells)):
+    damaged = len(cells) == width and all(map(_stands_for_number, cells[:3]))
+    if damaged or (numbers >= 2 and (len(cells) == width or 2 * numbers > len(cells))):
         raise FileFormatError(
             f"line {number}: {text[:60]!r} is no row of {width} numbers; "
             "repair it, or put # before it if it is a title"
@@ -230,3 +245,9 @@ def _check_title(line: Line, separator: str, width: int) -> None:
             f"line {number}: can't tell which of {cells} are the coordinates; "
             "name them x, y and z, or put # before the line if it is a title"
         )
+
+
+def _stands_for_number(cell: str) -> bool:
+    if cell.lower() in MISSING | UNLABELLED or SPREADSHEET_ERROR.fullmatch(cell):
+        return cell != "---"  # That is a rule under a title.
+    return NUMBER.fullmatch(cell) is not None or re.match(r"[-+−]?[.,]?\d", cell) is not None

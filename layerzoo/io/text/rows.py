@@ -1,0 +1,83 @@
+"""Finds the rows of points among the lines of delimited text."""
+
+import re
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
+
+from layerzoo.io.cloud import FileFormatError
+from layerzoo.io.lines import LONGEST_LINE, Line, raw_lines, stripped
+from layerzoo.io.text.cells import COMMENT, ends_in_quotes, is_comment, separator_of_row, split
+from layerzoo.io.text.layout import Layout, stated_count
+
+_TRAILING_COMMENT = re.compile(rf'(?<!\s)\s+{COMMENT}(?<!%)(?=[^"]*$)')
+
+
+def records(path: Path) -> Iterator[Line]:
+    """Yields the whole text line by line, but the lines of a quoted cell as one."""
+    held: list[Line] = []
+    length = 0
+    for number, text in raw_lines(path):
+        if held and _is_new_row(text):  # Then the quote was a stray one, or a ditto mark.
+            yield from held
+            held = []
+        if held:
+            held.append((number, text))
+            length += len(text)
+            if text.count('"') % 2:
+                yield held[0][0], "".join(line for _, line in held)
+                held = []
+            elif length > LONGEST_LINE:
+                raise FileFormatError(
+                    f"line {held[0][0]}: a quote isn't closed within the limit of "
+                    f"{LONGEST_LINE:,} characters"
+                )
+        elif '"' in text and ends_in_quotes(text) and not is_comment(text):
+            held, length = [(number, text)], len(text)
+        else:
+            yield number, text
+    yield from held
+
+
+def _is_new_row(text: str) -> bool:
+    text = text.strip()
+    if text.count('"') % 2:
+        text = text.partition('"')[0] if ends_in_quotes(text) else ""
+    return separator_of_row(text) is not None
+
+
+def cleaned(path: Path, separator: str = " ", spared: Container[int] = ()) -> Iterator[Line]:
+    """Drops a spreadsheet's empty rows, and comments that start in no column of `spared`."""
+    for number, text in stripped(records(path)):
+        if ("#" in text or "//" in text) and not is_comment(text):
+            cuts = (text[: mark.start()] for mark in _TRAILING_COMMENT.finditer(text))
+            text = next((c for c in cuts if len(split(c, separator)) - 1 not in spared), text)
+        if text.strip(' \t,;|"'):
+            yield number, text
+
+
+def point_rows(lines: Iterable[Line], layout: Layout, header_end: int) -> Iterator[Line]:
+    """Yields the rows of points, and holds them to the counts that the file states."""
+    promise: tuple[int, int] | None = None
+    found = 0
+    preamble = set()
+
+    def check() -> None:
+        if promise is not None and promise[1] != found:
+            raise FileFormatError(
+                f"line {promise[0]} promises {promise[1]} points, but {found} follow"
+            )
+
+    for number, text in lines:
+        if is_comment(text) or text in preamble:  # Joined files repeat their header.
+            continue
+        # PTS files have a count before each scan; elsewhere a lone number is a damaged row.
+        count = stated_count(text) if promise is not None or found == 0 else None
+        if count is not None:
+            check()
+            promise, found = (number, count), 0
+        elif number > header_end:
+            found += 1
+            yield number, text
+        elif layout.titles:
+            preamble.add(text)
+    check()
