@@ -41,16 +41,16 @@ constexpr int kLinePieces = 8, kLineBytes = kLinePieces * sizeof(Piece);
 template <typename T>
 constexpr int kDepth = kLineBytes / sizeof(T);
 
-__device__ __forceinline__ int swizzled(int line, int piece) {
+__device__ __forceinline__ unsigned swizzled(unsigned line, unsigned piece) {
   return line * kLinePieces + (piece ^ line % kLinePieces);
 }
 
 // A line runs along the sum, or with kAcross over kDepth of the result's rows or columns; then
 // kDepth lines make a panel, and the panels follow one another.
 template <bool kAcross, typename T>
-__device__ __forceinline__ const T* element(const Piece* operand, int outer, int depth) {
-  const int line = kAcross ? outer / kDepth<T> * kDepth<T> + depth : outer;
-  const int place = kAcross ? outer % kDepth<T> : depth;
+__device__ __forceinline__ const T* element(const Piece* operand, unsigned outer, unsigned depth) {
+  const unsigned line = kAcross ? outer / kDepth<T> * kDepth<T> + depth : outer;
+  const unsigned place = kAcross ? outer % kDepth<T> : depth;
   return reinterpret_cast<const T*>(operand + swizzled(line, place / kPackWidth<T>)) +
          place % kPackWidth<T>;
 }

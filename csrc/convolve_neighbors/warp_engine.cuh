@@ -33,14 +33,15 @@ struct WarpEngine : Tile<T, kRows, kColumns, kRows*(kColumns > 32 ? 2 : 1), kSta
   __device__ __forceinline__ void multiply(const Piece* stage, const Refill& refill) {
     __syncthreads();
     refill();
-    const Piece* right = stage + this->kLeftPieces;
+    const Piece* left = stage + (first_row(0) - own_row()) * kLinePieces;
+    const Piece* right = stage + this->kLeftPieces + (first_column() - own_column()) * kLinePieces;
     if constexpr (kExact) {
 #pragma unroll 2
-      for (int depth = 0; depth < kDepth<T>; depth += kPackWidth<T>) exactly(stage, right, depth);
+      for (int depth = 0; depth < kDepth<T>; depth += kPackWidth<T>) exactly(left, right, depth);
     } else {
 #pragma unroll
       for (int depth = 0; depth < kDepth<T>; depth += 2 * kPackWidth<T>) {
-        on_tensor_cores(stage, right, depth);
+        on_tensor_cores(left, right, depth);
       }
     }
   }
@@ -48,6 +49,11 @@ struct WarpEngine : Tile<T, kRows, kColumns, kRows*(kColumns > 32 ? 2 : 1), kSta
   __device__ void finish() {}
 
  private:
+  // Pointers take as much of a warp's place as they can, so that the rest folds into constants.
+  static constexpr bool kSharesPanel = kAcross && kDepth<T> > 32;
+  static __device__ int own_row() { return kSharesPanel ? first_row(0) : 0; }
+  static __device__ int own_column() { return kSharesPanel ? first_column() : 0; }
+
   using Depths = Pack<T, kPackWidth<T>>;
 
   static __device__ __forceinline__ Depths depths_of(const Piece* operand, int outer, int depth) {
@@ -63,16 +69,16 @@ struct WarpEngine : Tile<T, kRows, kColumns, kRows*(kColumns > 32 ? 2 : 1), kSta
   }
 
   __device__ __forceinline__ void exactly(const Piece* left, const Piece* right, int depth) {
-    const int lane = threadIdx.x % kWarp;
+    const unsigned lane = threadIdx.x % kWarp;
     Depths rows[2 * kStrips];
 #pragma unroll
     for (int r = 0; r < 2 * kStrips; ++r) {
-      rows[r] = depths_of(left, first_row(0) + 8 * r + lane / 4, depth);
+      rows[r] = depths_of(left, own_row() + 8 * r + lane / 4, depth);
     }
 #pragma unroll
     for (int c = 0; c < kWarpColumns / 4; ++c) {
       const Depths column =
-          depths_of(right, first_column() + c / 2 * 8 + lane % 4 * 2 + c % 2, depth);
+          depths_of(right, own_column() + c / 2 * 8 + lane % 4 * 2 + c % 2, depth);
 #pragma unroll
       for (int r = 0; r < 2 * kStrips; ++r) {
         W& sum = sums[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2];
@@ -86,7 +92,7 @@ struct WarpEngine : Tile<T, kRows, kColumns, kRows*(kColumns > 32 ? 2 : 1), kSta
   // piece b / 2.
   static __device__ __forceinline__ void load_blocks(const Piece* operand, int outer, int depth,
                                                      uint32_t (&blocks)[4]) {
-    const int lane = threadIdx.x % kWarp;
+    const unsigned lane = threadIdx.x % kWarp;
     if constexpr (!kAcross) {
       const T* line =
           element<false, T>(operand, outer + lane % 16, depth + lane / 16 * kPackWidth<T>);
@@ -137,10 +143,10 @@ struct WarpEngine : Tile<T, kRows, kColumns, kRows*(kColumns > 32 ? 2 : 1), kSta
                                                   int depth) {
     uint32_t rows[kStrips][4], columns[4];
 #pragma unroll
-    for (int s = 0; s < kStrips; ++s) load_blocks(left, first_row(s), depth, rows[s]);
+    for (int s = 0; s < kStrips; ++s) load_blocks(left, own_row() + 16 * s, depth, rows[s]);
 #pragma unroll
     for (int c = 0; c < kWarpColumns; c += 16) {
-      load_blocks(right, first_column() + c, depth, columns);
+      load_blocks(right, own_column() + c, depth, columns);
 #pragma unroll
       for (int s = 0; s < kStrips; ++s) {
         add_product(&sums[s][c / 2], rows[s], columns);

@@ -19,6 +19,7 @@ _ADAPTERS = {
     "pointnet2_ops": "pointnet2_ops",
     "pointops": "pointops",
     "pytorch3d": "pytorch3d",
+    "spconv": "spconv",
     "torch_cluster": "torch_cluster",
     "torch_scatter": "torch_scatter",
 }

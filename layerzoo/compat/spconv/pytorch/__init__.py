@@ -1,0 +1,102 @@
+"""Stands in for `spconv.pytorch`."""
+
+from layerzoo.compat._missing import refuse_other_names
+from layerzoo.compat.spconv.core import ConvAlgo
+from layerzoo.compat.spconv.pytorch import (
+    conv,
+    core,
+    functional,
+    identity,
+    modules,
+    ops,
+    pool,
+    tables,
+)
+from layerzoo.compat.spconv.pytorch.conv import (
+    SparseConv1d,
+    SparseConv2d,
+    SparseConv3d,
+    SparseConv4d,
+    SparseConvTranspose1d,
+    SparseConvTranspose2d,
+    SparseConvTranspose3d,
+    SparseConvTranspose4d,
+    SparseInverseConv1d,
+    SparseInverseConv2d,
+    SparseInverseConv3d,
+    SparseInverseConv4d,
+    SubMConv1d,
+    SubMConv2d,
+    SubMConv3d,
+    SubMConv4d,
+)
+from layerzoo.compat.spconv.pytorch.core import SparseConvTensor
+from layerzoo.compat.spconv.pytorch.identity import Identity
+from layerzoo.compat.spconv.pytorch.modules import (
+    SparseBatchNorm,
+    SparseIdentity,
+    SparseModule,
+    SparseReLU,
+    SparseSequential,
+    ToDense,
+)
+from layerzoo.compat.spconv.pytorch.pool import (
+    SparseAvgPool1d,
+    SparseAvgPool2d,
+    SparseAvgPool3d,
+    SparseGlobalAvgPool,
+    SparseGlobalMaxPool,
+    SparseMaxPool1d,
+    SparseMaxPool2d,
+    SparseMaxPool3d,
+    SparseMaxPool4d,
+)
+from layerzoo.compat.spconv.pytorch.tables import AddTable, JoinTable
+
+__all__ = [
+    "AddTable",
+    "ConvAlgo",
+    "Identity",
+    "JoinTable",
+    "SparseAvgPool1d",
+    "SparseAvgPool2d",
+    "SparseAvgPool3d",
+    "SparseBatchNorm",
+    "SparseConv1d",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConv4d",
+    "SparseConvTensor",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
+    "SparseGlobalAvgPool",
+    "SparseGlobalMaxPool",
+    "SparseIdentity",
+    "SparseInverseConv1d",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseInverseConv4d",
+    "SparseMaxPool1d",
+    "SparseMaxPool2d",
+    "SparseMaxPool3d",
+    "SparseMaxPool4d",
+    "SparseModule",
+    "SparseReLU",
+    "SparseSequential",
+    "SubMConv1d",
+    "SubMConv2d",
+    "SubMConv3d",
+    "SubMConv4d",
+    "ToDense",
+    "conv",
+    "core",
+    "functional",
+    "identity",
+    "modules",
+    "ops",
+    "pool",
+    "tables",
+]
+__getattr__ = refuse_other_names("spconv.pytorch")
