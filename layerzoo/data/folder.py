@@ -23,6 +23,7 @@ from layerzoo.data.objects import sample_object
 from layerzoo.data.sets import CloudSet, Splits
 from layerzoo.errors import UserError
 from layerzoo.io.atomic import atomic_write
+from layerzoo.processes import end_with_parent
 
 _CACHE_VERSION = 2  # Raise it when a file would give another sample.
 
@@ -95,7 +96,7 @@ def _prepare_all(paths: list[Path], num_points: int, workers: int) -> Iterator[n
     if workers == 0:
         yield from map(prepare, paths)
         return
-    pool = ProcessPoolExecutor(workers)
+    pool = ProcessPoolExecutor(workers, initializer=end_with_parent)
     try:
         yield from pool.map(prepare, paths)
     finally:

@@ -1,9 +1,9 @@
 """Working through many files, where one bad file must not stop the rest."""
 
 import os
-import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,22 +64,25 @@ def identity(path: Path) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def for_each(inputs: list[Input], work: Callable[[Input], str]) -> int:
-    """Print what `work` says of each input, or what is wrong with it. Returns how many failed."""
-    failed = 0
-    for item in inputs:
+def size_of(item: Input) -> int:
+    """In bytes, which stand for the work that a file takes."""
+    try:
+        return max(1, os.path.getsize(item.path))
+    except (OSError, ValueError):
+        return 1
+
+
+@contextmanager
+def about_input(item: Input) -> Iterator[None]:
+    """Turns whatever is wrong with one file into a UserError that names it."""
+    with about_file(item.path):
         try:
-            with about_file(item.path):
-                try:
-                    outcome = work(item)
-                except (MemoryError, torch.OutOfMemoryError) as error:
-                    raise UserError("it doesn't fit in memory; split it into tiles") from error
-        except UserError as error:
-            failed += 1
-            print(f"error: {error}", file=sys.stderr, flush=True)
-        else:
-            print(printable(f"{item.path}: {outcome}", sys.stdout.encoding or "utf-8"), flush=True)
-    return failed
+            yield
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise UserError(
+                "it doesn't fit in the free memory; a scan is cut into tiles, but the points of "
+                "five crops by five must fit, so thin the densest parts"
+            ) from error
 
 
 def printable(text: str, encoding: str = "utf-8") -> str:

@@ -1,26 +1,29 @@
 """A checkpoint's model behind the preprocessing that it was trained with."""
 
 import os
-from collections.abc import Collection
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from layerzoo import io
 from layerzoo.checkpoint import read_checkpoint
 from layerzoo.data.files import about_file, note
 from layerzoo.data.objects import sample_object
-from layerzoo.data.scenes.pieces import Progress, voxel_probabilities
+from layerzoo.data.scenes.chunks import even_chunks, file_chunks
+from layerzoo.data.scenes.pieces import Progress, logits_of
 from layerzoo.data.scenes.preprocessing import Preprocessing
-from layerzoo.data.scenes.scene import Scene, prepare_scene
+from layerzoo.data.scenes.shelf import Shelf
 from layerzoo.errors import UserError
+from layerzoo.inference.labelling import Segmenter, plain_input, require_finite
 
-_FEW_CROPS = 100
-_SPARSE_SHARE = 0.02
+Array = np.ndarray | Tensor
+
+_USUAL_POINTS = 1024
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,8 @@ class Classified:
 class Segmented:
     """A segmenter's answer: arrays (N,) in the order of the cloud's points.
 
-    A point without finite coordinates has label -1, confidence 0, and the lowest code from 0 up
-    that no class uses.
+    A point without a position has label -1, confidence 0, and the lowest code from 0 up that no
+    class uses.
     """
 
     labels: np.ndarray
@@ -58,6 +61,7 @@ class Predictor:
         up_axis: "x", "y" or "z", as in the training files.
         label_field: the field that a segmenter was trained on, else None.
         class_codes: the code that a segmenter writes for each class, else None.
+        feature_names: the fields that the model sees, in the order of an array's columns.
     """
 
     def __init__(
@@ -70,20 +74,17 @@ class Predictor:
         stored = read_checkpoint(checkpoint)
         description = stored.description
         self.task, self.class_names = description.task, list(description.class_names)
-        self.label_field: str | None = None
-        self.class_codes: list[int] | None = None
-        self._scenes: Preprocessing | None = None
-        settings = description.preprocessing
-        if self.task == "segmentation" and "label_field" in settings:
-            self._scenes = Preprocessing.from_dict(settings)
-            self.label_field = self._scenes.label_field
-            self.class_codes = [codes[0] for codes in self._scenes.classes.values()]
-        elif self.task not in ("classification", "segmentation"):
+        settings, scenes = description.preprocessing, None
+        self.feature_names = [f"feature_{i}" for i in range(description.in_features)]
+        if self.task not in ("classification", "segmentation"):
             raise UserError(
                 f"{stored.path} was trained for {self.task}; only classifiers and segmenters "
                 "predict labels. Run it through layerzoo.load_model."
             )
-        elif (
+        if self.task == "segmentation" and "label_field" in settings:
+            scenes = Preprocessing.from_dict(settings)
+            self.feature_names = list(scenes.layout.features)
+        elif settings and (
             self.task == "segmentation"
             or settings.get("normalize") != "unit_sphere"
             or description.in_features
@@ -92,75 +93,88 @@ class Predictor:
                 f"{stored.path} was trained on a data source whose preprocessing layerzoo doesn't "
                 "know. Prepare the input as that source does, and use layerzoo.load_model."
             )
-        self._num_points, self.up_axis = settings["num_points"], settings["up_axis"]
-        self.device = _usable_device(device)
+        self._num_points = settings.get("num_points", _USUAL_POINTS) if settings else None
+        self.up_axis = settings.get("up_axis", "z")
+        self.device = usable_device(device)
         self.model = stored.model(trust).to(self.device)
+        if not settings:
+            note(f"{stored.path} has no preprocessing, so the model gets the points as they are")
+
+        self.label_field: str | None = None
+        self.class_codes: list[int] | None = None
+        self._scenes = scenes
+        if self.task == "segmentation":
+            self.label_field = scenes.label_field if scenes else "label"
+            self.class_codes = segmenter_of(self).codes()[:-1].tolist()
 
     def __call__(
-        self, source: str | os.PathLike[str] | io.PointCloud, *, progress: Progress | None = None
+        self,
+        source: str | os.PathLike[str] | io.PointCloud | Array,
+        features: Array | Mapping[str, Array] | None = None,
+        *,
+        progress: Progress | None = None,
     ) -> Classified | Segmented:
-        """A segmenter calls `progress(done, total)` as it goes through a scan's pieces."""
-        if not isinstance(source, str | os.PathLike | io.PointCloud):
-            raise TypeError(f"source must be a path or a PointCloud, got {type(source).__name__}")
-        cloud = source if isinstance(source, io.PointCloud) else io.read(source)
-        with nullcontext() if isinstance(source, io.PointCloud) else about_file(Path(source)):
-            if self._scenes is None:
-                return self._classify(cloud)
-            return self._segment(cloud, self._scenes, progress)
+        """The answer for one cloud, in NumPy arrays wherever the input lies.
+
+        Args:
+            source: a file, a cloud, or an array or tensor of points (N, 3) in the units of the
+                training files. It may also be (N, 3 + C), with the features after the coordinates.
+            features: with points (N, 3): (N, C) in the order of `feature_names`, or an array (N,)
+                for each name. They are values as a file holds them, not standardised.
+            progress: a segmenter calls `progress(done, total)` as it goes through a scan.
+        """
+        if isinstance(source, Array):
+            source = _as_cloud(source, features, self.feature_names)
+        elif not isinstance(source, str | os.PathLike | io.PointCloud):
+            raise TypeError(
+                "source must be a path, a PointCloud, an array or a tensor, "
+                f"got {type(source).__name__}"
+            )
+        elif features is not None:
+            raise TypeError("features go with an array of points; a file or a cloud has its own")
+        if isinstance(source, io.PointCloud):
+            if self.task == "classification":
+                return self._classify(source)
+            return self._segment(even_chunks([source]), progress)
+        with about_file(path := Path(source)):
+            if self.task == "classification":
+                return self._classify(io.read(path))
+            return self._segment(file_chunks(path, self.feature_names), progress)
 
     @torch.no_grad()
     def _classify(self, cloud: io.PointCloud) -> Classified:
-        points = torch.from_numpy(sample_object(cloud, self._num_points)).to(self.device)
-        values = self.model(points[None])[0].float().softmax(dim=-1)
-        _require_finite(values)
+        if self._num_points is None:
+            inputs = plain_input([cloud], self.feature_names, self.device)[1]
+        else:
+            inputs = [
+                torch.from_numpy(sample_object(cloud, self._num_points)[None]).to(self.device)
+            ]
+        values = logits_of(self.model(*inputs))[0].float().softmax(dim=-1)
+        require_finite(values)
         probabilities = dict(zip(self.class_names, values.tolist(), strict=True))
         name = self.class_names[int(values.argmax())]
         return Classified(name, probabilities[name], probabilities)
 
-    def _segment(
-        self, cloud: io.PointCloud, preprocessing: Preprocessing, progress: Progress | None
-    ) -> Segmented:
-        scene = prepare_scene(cloud, preprocessing.layout)[0]
-        for name in preprocessing.unfamiliar_fields(scene):
-            note(f"{name} is far outside its range in training, so labels may be poor")
-        _note_if_sparse(scene, preprocessing)
-        probabilities = voxel_probabilities(self.model, scene, preprocessing, self.device, progress)
-        best, winner = probabilities.max(dim=-1)
-        _require_finite(best)
-        # A point without a position has voxel -1, and so gets the entry appended here.
-        labels = np.append(winner.int().cpu().numpy(), np.int32(-1))[scene.voxel_of_point]
-        confidence = np.append(best.cpu().numpy(), np.float32(0))[scene.voxel_of_point]
-        used = {code for codes in preprocessing.classes.values() for code in codes}
-        spare = next(code for code in count() if code not in used)
-        codes = compact_codes([*(codes[0] for codes in preprocessing.classes.values()), spare])
-        return Segmented(labels, codes[labels], confidence)
+    def _segment(self, clouds: Iterable[io.PointCloud], progress: Progress | None) -> Segmented:
+        segmenter = segmenter_of(self)
+        with closing(Shelf()) as shelf:
+            labelling, start = segmenter.read(clouds, shelf), 0
+            labels = np.empty(labelling.size, np.int32)
+            confidence = np.empty(labelling.size, np.float32)
+            for chunk in labelling.run(note, progress or (lambda done, total: None)):
+                answers = labelling.answers(chunk)
+                rows = slice(start, start + len(answers[0]))
+                (labels[rows], confidence[rows]), start = answers, rows.stop
+        return Segmented(labels, segmenter.codes()[labels], confidence)
 
 
-def compact_codes(codes: list[int]) -> np.ndarray:
-    """The codes in the smallest of the integer types that file formats commonly have."""
-    array = np.array(codes, dtype=np.int64)
-    small = (array.astype(dtype) for dtype in (np.uint8, np.int32))
-    return next((cast for cast in small if np.array_equal(cast, array)), array)
+def segmenter_of(predictor: Predictor) -> Segmenter:
+    scenes, numbers = predictor._scenes, range(len(predictor.class_names))
+    classes = list(scenes.classes.values()) if scenes else [[number] for number in numbers]
+    return Segmenter(predictor.model, predictor.device, scenes, predictor.feature_names, classes)
 
 
-def _note_if_sparse(scene: Scene, preprocessing: Preprocessing) -> None:
-    """Every crop costs the same however empty, so a scan in a smaller unit takes very long."""
-    crops = len(scene.plan.cover())
-    held = 4 * len(scene.points) / crops  # Crops overlap by half, so four hold each point.
-    if crops > _FEW_CROPS and held < preprocessing.num_points * _SPARSE_SHARE:
-        note(
-            f"a crop of side {preprocessing.layout.crop_size:g} holds about {held:.0f} of this "
-            f"scan's points where the model takes {preprocessing.num_points}, so labelling is slow "
-            "and may be poor; check that the scan has the units of the training files"
-        )
-
-
-def _require_finite(probabilities: torch.Tensor) -> None:
-    if not probabilities.isfinite().all():
-        raise UserError("the model answers NaN for it; its training may have diverged")
-
-
-def _usable_device(name: str | torch.device | None) -> torch.device:
+def usable_device(name: str | torch.device | None) -> torch.device:
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -170,3 +184,35 @@ def _usable_device(name: str | torch.device | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0].split(". ")[0].rstrip(".")
         raise UserError(f"Can't use the device {name}: {reason}. Try cpu or cuda.") from error
+
+
+def _as_cloud(
+    points: Array, features: Array | Mapping[str, Array] | None, names: list[str]
+) -> io.PointCloud:
+    points, count = _as_numbers("points", points), len(names)
+    if features is None and points.shape[1:] == (3 + count,):
+        points, features = points[:, :3], points[:, 3:]
+    if points.shape[1:] != (3,):
+        wide = f", or (N, {3 + count}) with {', '.join(names)} after x, y and z" if names else ""
+        raise ValueError(f"points must have shape (N, 3){wide}, got {points.shape}")
+    if isinstance(features, Mapping):
+        return io.PointCloud(points, {k: _as_numbers(k, v) for k, v in features.items()})
+    table = None if features is None else _as_numbers("features", features)
+    if table is not None and table.ndim == 1:
+        table = table[:, None]
+    if table is None or table.shape != (len(points), count):
+        raise ValueError(
+            f"features must have shape {(len(points), count)}, for {', '.join(names) or 'no field'}"
+            f", got {None if table is None else table.shape}"
+        )
+    return io.PointCloud(points, dict(zip(names, table.T, strict=True)))
+
+
+def _as_numbers(name: str, values: Array) -> np.ndarray:
+    if isinstance(values, Tensor):
+        # NumPy has no bfloat16.
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be real numbers, got {array.dtype}")
+    return array

@@ -8,9 +8,6 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST
-
-_MOST_POINTS = 1_000_000
 _MOST_PIXELS = 900
 # By code. Those of LAS look as usual: ground brown, vegetation green, buildings red, water blue.
 _COLORS = (
@@ -22,27 +19,26 @@ _TURN, _TILT = np.radians(30), np.radians(55)
 
 
 def preview_picture(
-    points: np.ndarray, labels: np.ndarray, classes: dict[str, int], up_axis: str, title: str
+    points: np.ndarray, labels: np.ndarray, counts: np.ndarray, classes: dict[str, int], title: str
 ) -> bytes:
-    """A PNG of the points, coloured by `labels`: indices into `classes`, which maps names to codes.
+    """A PNG of a sample of points, up last, coloured by `labels`.
 
-    Label -1 hides a point, and the label after the last class marks it as kept.
+    Those index `classes`, which maps names to codes; the label after the last marks a point as
+    kept. `counts` says how many points of the whole scan have each label.
     """
     class_names = [*classes, "kept as it was"]
-    rows = np.flatnonzero(labels >= 0)
-    shares = np.bincount(labels[rows], minlength=len(class_names)) / len(rows)
-    if len(rows) > _MOST_POINTS:
-        rows = np.sort(np.random.default_rng(0).choice(rows, _MOST_POINTS))
-    shown = points[rows][:, AXES_WITH_UP_LAST[up_axis]]
+    shares, shown = counts / counts.sum(), points.copy()
     # Without the far strays, which would shrink the scene to a dot.
-    low, high = np.quantile(shown, [0.01, 0.99], axis=0)
+    low, high = np.quantile(
+        shown[:: 1 + len(shown) // 20_000], [0.01, 0.99], axis=0, method="nearest"
+    )
     shown -= (low + high) / 2
     near = (abs(shown) <= (high - low).max()).all(axis=1)
     x, y, z = shown[near].T
 
     palette = np.vstack([_palette(list(classes.values())), [0, 0, 0]])
     shade = np.interp(z, np.quantile(z, [0.01, 0.99]), [0.75, 1.0])
-    colors = palette[labels[rows[near]]] * shade[:, None]
+    colors = palette[labels[near]] * shade[:, None]
     across, away = _rotated(x, y, _TURN)
     upward, nearness = _rotated(away, z, -_TILT)
 

@@ -1,150 +1,204 @@
-"""`layerzoo predict` with a segmenter: each file again, labelled, and a picture of it."""
+"""`layerzoo predict` with a segmenter: each file again, labelled, and a picture of it.
 
+Three stages overlap. A thread reads the next file while the device labels this one, tile by tile,
+and each chunk is written as soon as its last tile is done.
+"""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import ArrayLike
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import Progress
+import torch
 
 from layerzoo import io
-from layerzoo.data.files import note
+from layerzoo.data.scenes.chunks import file_chunks
+from layerzoo.data.scenes.shelf import Shelf
 from layerzoo.errors import UserError
-from layerzoo.inference.batch import Input, for_each, identity, prepare_output, printable
-from layerzoo.inference.predictor import Predictor, Segmented, compact_codes
-from layerzoo.inference.preview import preview_picture
-from layerzoo.io.atomic import atomic_write
+from layerzoo.inference.batch import Input, about_input, identity, prepare_output, size_of
+from layerzoo.inference.events import Advanced, Failed, Finished, Noted, Tell
+from layerzoo.inference.labelling import Labelling
+from layerzoo.inference.overlap import one_ahead
+from layerzoo.inference.predictor import Predictor, segmenter_of
+from layerzoo.inference.results import CONFIDENCE, LabelOptions, Result
+from layerzoo.inference.writer import Part, WritingProcess, picture_of, write_result
+from layerzoo.io.atomic import remove_leftovers
 
-_CONFIDENCE = "confidence"
-
-
-@dataclass(frozen=True)
-class LabelOptions:
-    field: str | None
-    confidence: bool
-    keep_codes: tuple[int, ...]
+# From this many bytes of input on, a process for writing repays its start.
+_WORTH_A_PROCESS = 2**23
 
 
-def segment_files(
-    predictor: Predictor, inputs: list[Input], out: Path, options: LabelOptions, skip_existing: bool
-) -> int:
-    """Returns how many files failed."""
-    field = predictor.label_field if options.field is None else options.field
-    if not field or field.lower() in ("x", "y", "z", *[_CONFIDENCE] * options.confidence):
-        raise UserError(
-            f"The labels can't go into a field called {field!r}. Choose another --field."
-        )
-    targets = {item: out / _result_name(item.name) for item in inputs}
-    for item, target in targets.items():
-        # Also where the name differs: scan.pcd must not replace the scan.ply beside it.
-        if (folder := identity(target.parent)) and folder == identity(item.path.parent):
+class SegmentFiles:
+    """Checks all results of a survey, of which `run` may then make any share."""
+
+    def __init__(
+        self,
+        inputs: list[Input],
+        out: Path,
+        options: LabelOptions,
+        skip_existing: bool,
+        scratch: Path | None = None,
+    ) -> None:
+        field = options.field
+        if not field or field.lower() in ("x", "y", "z", *[CONFIDENCE] * options.confidence):
             raise UserError(
-                f"{out} holds the input {item.path}, and results could overwrite it or its "
-                "neighbours. Choose another --out."
+                f"The labels can't go into a field called {field!r}. Choose another --field."
             )
-    prepare_output(out, [*targets.values(), *map(_picture_of, targets.values())], inputs)
-    owners = {target: item for item, target in reversed(targets.items())}
+        if scratch is not None and not scratch.is_dir():
+            raise UserError(f"{scratch} is not a folder. Choose another --scratch.")
+        self.options, self.scratch, self._skip_existing = options, scratch or out, skip_existing
+        self.targets = targets = {item: out / _result_name(item.name) for item in inputs}
+        for item, target in targets.items():
+            # Also where the name differs: scan.pcd must not replace the scan.ply beside it.
+            if (folder := identity(target.parent)) and folder == identity(item.path.parent):
+                raise UserError(
+                    f"{out} holds the input {item.path}, and results could overwrite it or its "
+                    "neighbours. Choose another --out."
+                )
+        prepare_output(out, [*targets.values(), *map(picture_of, targets.values())], inputs)
+        self._owners = {target: item for item, target in reversed(targets.items())}
 
-    def segment(item: Input) -> str:
-        target = targets[item]
-        if owners[target] != item:
-            raise UserError(
-                f"its result would replace that of {owners[target].path}, as both are called "
-                f"{target}; give it another --out"
-            )
-        if skip_existing and target.is_file():
-            return "already done"
-        cloud = io.read(item.path)
-        _segment_cloud(predictor, cloud, target, field, options)
-        return f"{len(cloud):,} points labelled in {target}"
+    def pending(self, share: list[Input], tell: Tell) -> list[Input]:
+        """Reports the files that need no work, and returns the others."""
+        own = [self.targets[item] for item in share if self._owners[self.targets[item]] == item]
+        remove_leftovers([*own, *map(picture_of, own)])
+        pending = []
+        for item in share:
+            target = self.targets[item]
+            if (owner := self._owners[target]) != item:
+                problem = f"its result would replace that of {owner.path}, as both are called"
+                tell(Failed(item, f"{item.path}: {problem} {target}; give it another --out"))
+            elif self._skip_existing and target.is_file():
+                tell(Finished(item, "already done"))
+            else:
+                pending.append(item)
+        return pending
 
-    return for_each(inputs, segment)
+    def run(self, predictor: Predictor, share: list[Input], tell: Tell) -> None:
+        _Pipeline(self, predictor, tell).run(share)
+
+    def finish(self) -> str | None:
+        return None
 
 
 def _result_name(name: Path) -> Path:
     return name if io.can_write(name) else name.parent / f"{name.stem}.ply"
 
 
-def _picture_of(target: Path) -> Path:
-    return target.with_name(f"{target.name}.png")
+class _Cancelled(Exception):
+    """The pipeline is stopping, or the file can't be written."""
 
 
-def _segment_cloud(
-    predictor: Predictor, cloud: io.PointCloud, target: Path, field: str, options: LabelOptions
-) -> None:
-    assert predictor.label_field and predictor.class_codes
-    existing = _label_values(cloud, field)
-    kept, kept_codes = _kept_points(cloud, [predictor.label_field, field], options.keep_codes)
-    if options.keep_codes and existing is None and not cloud.field_name(predictor.label_field):
-        note(f"{printable(target.stem)} has no labels yet, so --keep-classes keeps nothing in it")
-    possible = compact_codes([*predictor.class_codes, *np.unique(kept_codes).tolist()])
-    _require_room(target, cloud, field, np.uint8(0))
-    _require_room(target, cloud, field, possible, ". --field puts the labels elsewhere")
-    if options.confidence:
-        _require_room(target, cloud, _CONFIDENCE, np.float32(0.5), ". Leave out --confidence")
-        if cloud.field_name(_CONFIDENCE):
-            note(f"--confidence replaces the field of that name in {printable(str(target))}")
-
-    result = _predict_with_bar(predictor, cloud, printable(target.name))
-    codes = result.codes.astype(np.result_type(result.codes, possible))
-    codes[kept] = kept_codes
-    if existing is not None and (unplaced := result.labels < 0).any():
-        codes = np.where(unplaced, existing, codes)
-    labelled = cloud.with_field(field, codes)
-    if options.confidence:
-        labelled = labelled.with_field(_CONFIDENCE, np.where(kept, 0, result.confidence))
-
-    classes = dict(zip(predictor.class_names, predictor.class_codes, strict=True))
-    shown = np.where(kept & (result.labels >= 0), len(classes), result.labels)
-    picture = preview_picture(
-        cloud.points, shown, classes, predictor.up_axis, printable(target.name)
-    )
-    # The cloud comes last, because --skip-existing takes it to mean that all is there.
-    try:
-        with atomic_write(_picture_of(target)) as stream:
-            stream.write(picture)
-        io.write(target, labelled)
-    except OSError as error:
-        raise UserError(f"can't write {target}: {error.strerror}") from error
+@dataclass(frozen=True)
+class _File:
+    result: Result
+    labelling: Labelling
+    shelf: Shelf
 
 
-def _require_room(
-    target: Path, cloud: io.PointCloud, field: str, values: ArrayLike, advice: str = ""
-) -> None:
-    try:
-        io.check_field(target, cloud, field, values)
-    except io.FileFormatError as error:
-        raise UserError(f"can't write {error}{advice}") from error
+class _Handover:
+    """The numbers of a file's finished chunks, on their way from the device to the writer."""
+
+    def __init__(self, stopping: threading.Event) -> None:
+        self._queue: queue.SimpleQueue[int | Exception | None] = queue.SimpleQueue()
+        self._stopping, self._ended = stopping, False
+        self.put = self._queue.put  # After the last comes None, or what went wrong.
+        self.unwanted = False
+
+    def __iter__(self) -> Iterator[int]:
+        while not self._ended:
+            if self._stopping.is_set():
+                raise _Cancelled
+            with suppress(queue.Empty):
+                message = self._queue.get(timeout=0.1)
+                self._ended = not isinstance(message, int)
+                if isinstance(message, Exception):
+                    raise message
+                if message is not None:
+                    yield message
+
+    def abandon(self) -> None:
+        """Returns once the device is done with the file."""
+        self.unwanted = True
+        with suppress(Exception):
+            deque(self, maxlen=0)
 
 
-def _label_values(cloud: io.PointCloud, field: str) -> np.ndarray | None:
-    name = cloud.field_name(field)
-    if name and cloud.fields[name].ndim != 1:
-        raise UserError(f"its field {name!r} has several values a point, so it can't be a label")
-    if name and cloud.fields[name].dtype.kind not in "biuf":
-        raise UserError(
-            f"its field {name!r} holds words, not label codes; --field puts the labels elsewhere"
-        )
-    return cloud.fields[name] if name else None
+class _Pipeline:
+    def __init__(self, job: SegmentFiles, predictor: Predictor, tell: Tell) -> None:
+        self._job, self._predictor, self._tell = job, predictor, tell
+        self._stopping = threading.Event()
+        self._write: Callable[[io.CopyPlan, Iterable[Part]], None] = write_result
 
+    def run(self, share: list[Input]) -> None:
+        with ExitStack() as stack:
+            if sum(map(size_of, share)) >= _WORTH_A_PROCESS:
+                self._write = stack.enter_context(closing(WritingProcess())).write
+            writing = stack.enter_context(ThreadPoolExecutor(1))
+            files = stack.enter_context(closing(one_ahead(self._read, share)))
+            stack.callback(self._stopping.set)
+            written: deque[Future[None]] = deque()
+            for item, file in files:
+                chunks = _Handover(self._stopping)
+                written.append(writing.submit(self._finish, item, file, chunks))
+                if file.exception() is None:
+                    self._label(item, file.result().labelling, chunks)
+                del file
+                if len(written) > 1:
+                    written.popleft().result()
+            for future in written:
+                future.result()
 
-def _kept_points(
-    cloud: io.PointCloud, fields: list[str], codes: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Which points have one of `codes`, in the first of `fields` that exists, and their codes."""
-    for field in fields if codes else ():
-        if (values := _label_values(cloud, field)) is not None:
-            kept = np.isin(values, codes)
-            return kept, values[kept].astype(np.int64)
-    return np.zeros(len(cloud), dtype=bool), np.zeros(0, dtype=np.int64)
+    def _read(self, item: Input) -> _File:
+        job, segmenter = self._job, segmenter_of(self._predictor)
+        with ExitStack() as on_failure:
+            shelf = on_failure.enter_context(closing(Shelf(job.scratch)))
+            result = Result(self._predictor, item.path, job.targets[item], job.options, shelf)
+            for text in result.notes:
+                self._tell(Noted(item, text))
+            clouds = file_chunks(item.path, segmenter.features, *filter(None, [result.kept_field]))
+            labelling = segmenter.read(result.observed(self._until_stopped(clouds)), shelf)
+            on_failure.pop_all()
+        return _File(result, labelling, shelf)
 
+    def _until_stopped(self, clouds: Iterable[io.PointCloud]) -> Iterator[io.PointCloud]:
+        for cloud in clouds:
+            if self._stopping.is_set():
+                raise _Cancelled
+            yield cloud
 
-def _predict_with_bar(predictor: Predictor, cloud: io.PointCloud, name: str) -> Segmented:
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(escape(name), total=None)
-        result = predictor(cloud, progress=lambda i, n: bar.update(task, completed=i, total=n))
-    assert isinstance(result, Segmented)
-    return result
+    def _label(self, item: Input, labelling: Labelling, chunks: _Handover) -> None:
+        def progress(done: int, total: int) -> None:
+            if chunks.unwanted:
+                raise _Cancelled
+            self._tell(Advanced(item, done / total, labelling.size * done // total))
+
+        try:
+            with closing(
+                labelling.run(lambda text: self._tell(Noted(item, text)), progress)
+            ) as run:
+                for chunk in run:
+                    chunks.put(chunk)
+        except (_Cancelled, UserError, MemoryError, torch.OutOfMemoryError) as error:
+            chunks.put(error.with_traceback(None))  # whose frames would hold the tile
+        else:
+            chunks.put(None)
+
+    def _finish(self, item: Input, reading: Future[_File], chunks: _Handover) -> None:
+        """Writes a file as its chunks come, and reports it."""
+        try:
+            with about_input(item), ExitStack() as stack:
+                file = reading.result()
+                stack.callback(file.shelf.close)
+                stack.callback(chunks.abandon)
+                answers = map(file.labelling.answers, chunks)
+                self._write(file.result.plan, file.result.parts(answers))
+        except UserError as error:
+            self._tell(Failed(item, str(error)))
+        else:
+            target = file.result.plan.target
+            self._tell(Finished(item, f"{file.labelling.size:,} points labelled in {target}"))

@@ -12,7 +12,7 @@ from support.scenes import GROUND, HOUSE, NOISE, TREE, village
 
 from layerzoo import Predictor, io
 from layerzoo.errors import UserError
-from layerzoo.inference import predictor as predictor_module
+from layerzoo.inference import labelling
 
 
 def predict(*arguments):
@@ -136,7 +136,7 @@ def test_a_code_that_the_format_cannot_hold_is_refused_before_inference(
     classes = {"ground": [64], "tree": [5], "house": [6]}
     checkpoint = edited(segmenter, tmp_path / "codes.ckpt", classes=classes)
     with monkeypatch.context() as patch:
-        patch.setattr(predictor_module, "prepare_scene", None)
+        patch.setattr(labelling, "Scan", None)
         message = refusal("predict", checkpoint, scan, "--out", out)
     assert "64" in message and "--field" in message and not list(out.iterdir())
     predict(checkpoint, scan, "--out", out, "--field", "label")
@@ -207,8 +207,8 @@ def test_wrong_options(segmenter, scan, out, options, message):
 
 
 def test_predictor_refuses_what_it_cannot_prepare(segmenter, tmp_path):
-    with pytest.raises(TypeError, match="path or a PointCloud, got ndarray"):
-        Predictor(segmenter)(np.zeros((5, 3)))
+    with pytest.raises(TypeError, match="an array or a tensor, got int"):
+        Predictor(segmenter)(5)
     contents = torch.load(segmenter / "checkpoints" / "last.ckpt", weights_only=True)
     contents["layerzoo"]["preprocessing"] = {"num_points": 8, "up_axis": "z"}
     torch.save(contents, tmp_path / "own.ckpt")

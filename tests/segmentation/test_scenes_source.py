@@ -28,8 +28,10 @@ def load(root, tmp_path):
 
 @pytest.fixture
 def reads(monkeypatch):
-    names, read = [], io.read
-    monkeypatch.setattr(io, "read", lambda path: names.append(path.name) or read(path))
+    names, read = [], io.read_chunks
+    monkeypatch.setattr(
+        io, "read_chunks", lambda path, **more: names.append(path.name) or read(path, **more)
+    )
     return names
 
 
@@ -84,7 +86,7 @@ def test_notes_on_what_goes_unused(load, root, capsys):
 def test_validation_takes_whole_files_and_stays_out_of_the_statistics(load, root):
     everything, split = load(), load(val_fraction=0.3)
     assert everything.val is None and len(split.val) == 1
-    held = np.asarray(split.val[0].labels.point_codes)
+    held = np.asarray(split.val[0].labels.record_codes)
     assert everything.class_counts[0] - split.class_counts[0] == (held == GROUND).sum()
     assert everything.preprocessing["feature_mean"] != split.preprocessing["feature_mean"]
 
@@ -111,10 +113,7 @@ def test_only_changed_or_damaged_scenes_are_prepared_again(load, root, reads, tm
 
 
 def test_scenes_are_mapped_and_not_loaded(load):
-    scene = load().test[0].scene
-    assert all(
-        isinstance(a.base, np.memmap) for a in (scene.points, scene.features, scene.plan.keys)
-    )
+    assert all(isinstance(array.base, np.memmap) for array in load().test[0].labels)
 
 
 def test_evaluation_keeps_the_scaling_and_needs_no_training_files(load, root):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from layerzoo import io
+from layerzoo.data.scenes import chunks, shelf, tiling
 
 ORIGIN = np.array([652_000.0, 6_862_000.0, 40.0])
 GROUND, TREE, HOUSE, NOISE = 2, 5, 6, 7
@@ -75,3 +76,10 @@ def write_villages(root, suffix=".laz", **counts):
             io.write(root / split / f"{number}{suffix}", village(seed))
             seed += 1
     return root
+
+
+def small_tiles(monkeypatch, chunk, tile, memory=0):
+    """Makes a small scan go the way of a large one: many chunks and tiles, kept on disk."""
+    monkeypatch.setattr(chunks, "CHUNK_POINTS", chunk)
+    monkeypatch.setattr(tiling, "TILE_POINTS", tile)
+    monkeypatch.setattr(shelf, "_BYTES_IN_MEMORY", memory)

@@ -1,5 +1,6 @@
 """Between the label codes in a user's files and the class indices of a model."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,13 @@ import numpy as np
 
 from layerzoo.data.sets import IGNORE
 from layerzoo.errors import UserError
+
+# The code of a point without a label. No class can list it.
+NO_CODE = -(2**63)
+_NO_LABEL = {
+    *("", "-", "--", ".", "?", "na", "n/a", "#n/a", "<na>", "null", "none", "missing", "unknown"),
+    *("unlabeled", "unlabelled", "unclassified", "undefined", "unassigned", "ignore", "void"),
+}
 
 
 def parse_classes(classes: Any) -> dict[str, list[int]]:
@@ -35,15 +43,34 @@ def class_indices(codes: np.ndarray, classes: Mapping[str, list[int]]) -> np.nda
     return np.where(known[place] == codes, indices[place], IGNORE)
 
 
-def whole_codes(values: np.ndarray, field: str) -> np.ndarray:
-    """A label field as integers. Text and PLY files often store codes as floats."""
-    if values.ndim != 1 or values.dtype.kind not in "biuf":
+def whole_codes(values: np.ndarray, field: str, skipped: int = 0) -> np.ndarray:
+    """A label field as int64, with NO_CODE for a point without a label.
+
+    Text and PLY files often store codes as floats. `skipped` points came before these.
+    """
+    if values.ndim != 1:
         raise UserError(f"its field {field!r} is not one number a point, so it can't be a label")
-    if values.dtype.kind == "f":
-        wrong = np.flatnonzero(~(abs(values) < 2**53) | (values != np.round(values)))
-        if len(wrong):
-            raise UserError(
-                f"labels must be whole numbers, but point {wrong[0] + 1} has {field} = "
-                f"{values[wrong[0]]}"
-            )
-    return values if values.dtype.kind in "iu" else values.astype(np.int64)
+    numbers = values
+    if values.dtype.kind not in "biuf":
+        words, place = np.unique(values.astype(str), return_inverse=True)
+        numbers = np.array([_number(word) for word in words])[place]
+    if numbers.dtype.kind != "f":
+        return numbers.astype(np.int64)
+    missing = np.isnan(numbers)
+    wrong = np.flatnonzero(~missing & (~(abs(numbers) < 2**53) | (numbers != np.round(numbers))))
+    if len(wrong):
+        raise UserError(
+            f"labels must be whole numbers, but point {skipped + wrong[0] + 1} has {field} = "
+            f"{values[wrong[0]]}"
+        )
+    return np.where(missing, NO_CODE, np.nan_to_num(numbers).astype(np.int64))
+
+
+def _number(word: str) -> float:
+    """NaN for a word that says "no label", and infinity for one that is no code."""
+    if word.strip().lower() in _NO_LABEL:
+        return math.nan
+    try:
+        return float(word)
+    except ValueError:
+        return math.inf

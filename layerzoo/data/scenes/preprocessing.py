@@ -4,15 +4,20 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST, Layout, Scene
+from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST, LATEST_VERSION, Layout, Scene
+from layerzoo.errors import UserError
 
 # In deviations. A saturated return or a no-data value must not swamp its neighbours.
-_FEATURE_LIMIT = 6.0
+FEATURE_LIMIT = 6.0
 
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """A checkpoint that lacks an entry gets its default."""
+
     label_field: str
     classes: dict[str, list[int]]
     layout: Layout
@@ -20,6 +25,12 @@ class Preprocessing:
     feature_mean: list[float]
     # 1 / deviation, and 0 for a feature that was constant in training.
     feature_gain: list[float]
+    # How many points a crop of the training files typically held.
+    crop_points: float | None = None
+    # The model takes packed batches of whole squares in file units, of `num_points` at most.
+    packed: bool = False
+    # Without this a crop stays where it is in the file, as in a sensor's frame.
+    centered: bool = True
 
     def to_dict(self) -> dict[str, Any]:
         values = asdict(self)
@@ -27,34 +38,38 @@ class Preprocessing:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Preprocessing":
-        layout = Layout(**{field.name: values[field.name] for field in fields(Layout)})
-        own = {field.name: values[field.name] for field in fields(cls) if field.name != "layout"}
-        return cls(layout=layout, **own)
+        values = {"version": 1, **values}
+        if values["version"] not in range(1, LATEST_VERSION + 1):
+            raise UserError(
+                f"The checkpoint needs version {values['version']!r} of the preprocessing, and "
+                f"this layerzoo has up to {LATEST_VERSION}. Upgrade layerzoo."
+            )
+        layout = Layout(**{f.name: values[f.name] for f in fields(Layout) if f.name in values})
+        own = {f.name: values[f.name] for f in fields(cls) if f.name in values}
+        return cls(**{**own, "layout": layout})
 
-    def model_input(self, scene: Scene, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """These points of one crop, with its square on [-1, 1] and its floor at 0, and features."""
-        points = scene.points.take(index, axis=0)
-        x, y, z = points.T
-        # The floor is a low point but not the lowest, which in LiDAR is often noise.
-        floor = np.partition(z, len(z) // 100)[len(z) // 100]
-        points -= [(x.min() + x.max()) / 2, (y.min() + y.max()) / 2, floor]
-        points *= 2 / self.layout.crop_size
-        points = points.astype(np.float32)
+    def model_input(self, scene: Scene, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The points and features of crops, whose rows in the scene are `index`, (..., N).
+
+        A crop has its floor at 0 and, unless it is packed, its square on [-1, 1].
+        """
+        points = scene.points.index_select(0, index.flatten()).unflatten(0, index.shape)
+        if self.centered:
+            axes = points.movedim(-1, 0).contiguous()
+            middle = (axes[:2].amin(dim=-1) + axes[:2].amax(dim=-1)) / 2
+            # The floor is a low point but not the lowest, which in LiDAR is often noise.
+            low = axes[2].topk(index.shape[-1] // 100 + 1, largest=False, sorted=False).values
+            points -= torch.stack([*middle, low.amax(dim=-1)], dim=-1).unsqueeze(-2)
+        if not self.packed:
+            points *= 2 / self.layout.crop_size
+        points = points.float()
         if self.layout.up_axis != "z":
-            points = points[:, np.argsort(AXES_WITH_UP_LAST[self.layout.up_axis])]
+            points = points[..., np.argsort(AXES_WITH_UP_LAST[self.layout.up_axis]).tolist()]
 
-        features = scene.features.take(index, axis=0)
-        features -= np.asarray(self.feature_mean, np.float32)
-        features[~np.isfinite(features)] = 0
-        features *= np.asarray(self.feature_gain, np.float32)
-        return points, features.clip(-_FEATURE_LIMIT, _FEATURE_LIMIT)
-
-    def unfamiliar_fields(self, scene: Scene) -> list[str]:
-        """Fields whose values mostly lie far outside those of training, as in another unit."""
-        scaled = self.model_input(scene, np.linspace(0, len(scene.points) - 1, 1000).astype(int))[1]
-        clipped = (abs(scaled) == _FEATURE_LIMIT).mean(axis=0)
-        fields = zip(self.layout.features, clipped, strict=False)
-        return [name for name, share in fields if share > 0.5]
+        features = scene.features.index_select(0, index.flatten()).unflatten(0, index.shape)
+        mean, gain = features.new_tensor([self.feature_mean, self.feature_gain])
+        features = features.sub_(mean).nan_to_num_(0, 0, 0).mul_(gain)
+        return points, features.clamp_(-FEATURE_LIMIT, FEATURE_LIMIT)
 
 
 def feature_moments(features: np.ndarray) -> np.ndarray:

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from layerzoo.data.scenes.cache import CachedScene, Labels
 from layerzoo.data.scenes.classes import class_indices
+from layerzoo.data.scenes.familiarity import with_color_depth
 from layerzoo.data.scenes.grid import CROP_CELLS
 from layerzoo.data.scenes.pieces import voxel_probabilities
 from layerzoo.data.scenes.preprocessing import Preprocessing
 from layerzoo.data.scenes.scene import Scene
-from layerzoo.data.sets import IGNORE, StreamedSet, as_batch
+from layerzoo.data.sets import IGNORE, StreamedSet
 
 _POINTS_AT_ONCE = 2**20
 
@@ -37,7 +38,7 @@ class Crops(StreamedSet):
         for number, scene in enumerate(scenes):
             starts = np.cumsum([0, *scene.code_counts])
             for run, label in enumerate(
-                class_indices(np.array(scene.codes), preprocessing.classes)
+                class_indices(np.array(scene.codes, np.int64), preprocessing.classes)
             ):
                 if label != IGNORE:
                     runs.append((number, starts[run], scene.code_counts[run]))
@@ -53,18 +54,20 @@ class Crops(StreamedSet):
     def sample(self, index: int, rng: np.random.Generator) -> tuple[np.ndarray | None, ...]:
         number, start, length = self._runs[self._odds.searchsorted(rng.random() * self._odds[-1])]
         scene, labels = self._scenes[number].open()
-        anchor = labels.voxels_by_code[start + rng.integers(length)]
-        corner = scene.plan.fit(scene.plan.cells(anchor) - rng.integers(CROP_CELLS, size=2))
+        anchor = int(labels.voxels_by_code[start + rng.integers(length)])
+        shift = torch.from_numpy(rng.integers(CROP_CELLS, size=2))
+        corner = scene.plan.fit(scene.plan.cells(anchor) - shift)
 
         size = self._preprocessing.num_points
-        members = rng.permutation(scene.plan.square(corner))
+        members = rng.permutation(scene.plan.square(corner).numpy())
         members = members[:size]
         members = members[: max(1, round(len(members) * (1 - self._point_dropout * rng.random())))]
         if anchor not in members:
             members[0] = anchor  # Where labels are sparse, a crop could otherwise have none.
         chosen = np.resize(members, size)
 
-        points, features = self._preprocessing.model_input(scene, chosen)
+        inputs = self._preprocessing.model_input(scene, torch.from_numpy(chosen))
+        points, features = (tensor.numpy() for tensor in inputs)
         fields = len(self._preprocessing.layout.features)
         features[:, :fields] += rng.normal(0, self._feature_noise, fields).astype(np.float32)
         target = class_indices(labels.voxel_codes[chosen], self._preprocessing.classes)
@@ -81,18 +84,19 @@ class WholeScene:
     def predictions(
         self, model: Callable[..., Tensor], device: torch.device
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Points (1, n, 3), logits and labels of the labelled points of the file, in parts."""
-        probabilities = voxel_probabilities(model, self.scene, self.preprocessing, device)
+        """Points (1, n, 3), logits and labels of the tile's labelled points, in parts."""
+        scene = self.scene.to(device)
+        probabilities = voxel_probabilities(model, scene, self.preprocessing)
         logits = probabilities.clamp_(min=torch.finfo(torch.float32).tiny).log_()
-        for start in range(0, len(self.scene.voxel_of_point), _POINTS_AT_ONCE):
-            rows = slice(start, start + _POINTS_AT_ONCE)
-            voxels = self.scene.voxel_of_point[rows].astype(np.int64)
-            truth = class_indices(self.labels.point_codes[rows], self.preprocessing.classes)
-            counted = (voxels >= 0) & (truth != IGNORE)
-            if counted.any():
-                voxels, truth = voxels[counted], truth[counted]
-                part = as_batch(self.scene.points[voxels][None], truth[None]).to(device)
-                yield part.points, logits[torch.from_numpy(voxels).to(device)][None], part.labels
+        classes = class_indices(self.labels.record_codes, self.preprocessing.classes)
+        counts = np.where(classes == IGNORE, 0, self.labels.record_counts)
+        truth, ends = (torch.from_numpy(a).to(device) for a in (classes, counts.cumsum()))
+        total = int(counts.sum())
+        for start in range(0, total, _POINTS_AT_ONCE):
+            rows = torch.arange(start, min(start + _POINTS_AT_ONCE, total), device=device)
+            records = torch.searchsorted(ends, rows, right=True)[None]
+            voxels = scene.voxel_of_record[records]
+            yield scene.points[voxels].float(), logits[voxels], truth[records]
 
 
 class WholeScenes(Sequence[WholeScene]):
@@ -103,4 +107,5 @@ class WholeScenes(Sequence[WholeScene]):
         return len(self._scenes)
 
     def __getitem__(self, index: int) -> WholeScene:  # type: ignore[override]
-        return WholeScene(*self._scenes[index].open(), self._preprocessing)
+        scene = self._scenes[index]
+        return WholeScene(*scene.open(), with_color_depth(self._preprocessing, scene.ranges)[0])

@@ -7,15 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from layerzoo import io
 from layerzoo.data.augment import Axis
 from layerzoo.data.files import about_file, data_cache, note, progress, refuse_bad_files
-from layerzoo.data.scenes.cache import CachedScene, SceneCache
-from layerzoo.data.scenes.classes import parse_classes
+from layerzoo.data.scenes.cache import CachedFile, CachedScene, SceneCache
+from layerzoo.data.scenes.chunks import Standing, even_chunks
+from layerzoo.data.scenes.classes import NO_CODE, parse_classes
+from layerzoo.data.scenes.familiarity import field_notes, with_color_depth
 from layerzoo.data.scenes.folders import find_scene_files
+from layerzoo.data.scenes.grid import require_reach, thin
 from layerzoo.data.scenes.preprocessing import Preprocessing, feature_scaling
-from layerzoo.data.scenes.scene import Layout, fitting_crop_size, usable_points
+from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST, LATEST_VERSION, Layout, fitting_crop_size
 from layerzoo.data.scenes.sets import Crops, WholeScenes
 from layerzoo.data.sets import Splits
 from layerzoo.errors import UserError
@@ -42,6 +46,7 @@ def load_scenes(
     cache_dir: str | None = None,
     preprocessing: dict[str, Any] | None = None,
     test_only: bool = False,
+    vector_fields: Sequence[Any] = (),
 ) -> Splits:
     """Crops of the files in `root`/train, and the whole files of `root`/test and `root`/val.
 
@@ -65,28 +70,39 @@ def load_scenes(
         label_field = label_field or trained.label_field
         crop_size = crop_size or trained.layout.crop_size
     if label_field is None or crop_size is None:
-        first = files["train"][0]
+        first, cloud = _first_points(files["train"])
         with about_file(first):
-            cloud = io.read(first)
             label_field = label_field or _usual_label_field(cloud)
             crop_size = crop_size or _crop_size_for(cloud, num_points, voxel_size, up_axis)
         del cloud
     _check_sizes_and_features(voxel_size, crop_size, features, label_field)
 
-    layout = Layout(list(features), heights, voxel_size and float(voxel_size), crop_size, up_axis)
-    scenes = _prepare(files, SceneCache(data_cache(cache_dir), layout, label_field))
+    version = trained.layout.version if trained else LATEST_VERSION
+    voxel_size = voxel_size and float(voxel_size)
+    layout = Layout(list(features), heights, voxel_size, crop_size, up_axis, version)
+    prepared = _prepare(files, SceneCache(data_cache(cache_dir), layout, label_field))
+    scenes = {
+        split: [scene for file in members for scene in file.scenes]
+        for split, members in prepared.items()
+    }
     named = named or _classes_found(scenes["train"], label_field)
     if trained:
-        mean, gain = trained.feature_mean, trained.feature_gain
+        mean, gain, crop_points = trained.feature_mean, trained.feature_gain, trained.crop_points
     else:
         _report_classes(scenes["train"], named, label_field)
         mean, gain = feature_scaling([np.array(scene.moments) for scene in scenes["train"]])
+        # Components of a vector are turned together, so none may be shifted or stretched.
+        vectors = {str(name).lower() for vector in vector_fields for name in vector}
+        for channel in (i for i, name in enumerate(features) if name.lower() in vectors):
+            mean[channel], gain[channel] = 0.0, 1.0
+        crop_points = float(np.median([file.crop_points for file in prepared["train"]]))
         for name in (name for name, factor in zip(features, gain, strict=False) if factor == 0):
             note(f"the feature {name} is the same in all training points, so it is not used")
     for split, members in scenes.items():
         _require_labels(split, members, named, label_field)
 
-    final = Preprocessing(label_field, named, layout, num_points, mean, gain)
+    final = Preprocessing(label_field, named, layout, num_points, mean, gain, crop_points)
+    _report_unusual_files(scenes, final)
     crops = Crops(scenes["train"], final, samples_per_epoch, point_dropout, feature_noise)
     return Splits(
         train=None if test_only else crops,
@@ -133,37 +149,78 @@ def _usual_label_field(cloud: io.PointCloud) -> str:
     return found[0]
 
 
+def _first_points(paths: list[Path]) -> tuple[Path, io.PointCloud]:
+    """The first file that has points, and its first chunk."""
+    for path in paths:
+        with about_file(path):
+            for cloud in even_chunks(io.read_chunks(path)):
+                return path, cloud
+    raise UserError("None of the train files has any points.")
+
+
 def _crop_size_for(
     cloud: io.PointCloud, num_points: int, voxel_size: float | None, up_axis: str
 ) -> float:
-    size = fitting_crop_size(usable_points(cloud, voxel_size, up_axis)[0], num_points)
+    points = torch.from_numpy(cloud.points[Standing.of(cloud).seen])
+    if len(points) == 0:
+        raise UserError("it starts with no points with finite coordinates; set data.crop_size")
+    if voxel_size:
+        require_reach(torch.stack(points.aminmax(dim=0)), voxel_size)
+        points = points[thin(points, points.amin(dim=0), voxel_size)[0]]
+    size = fitting_crop_size(points[:, AXES_WITH_UP_LAST[up_axis]].numpy(), num_points)
     note(f"using data.crop_size={size:g}, at which a crop holds about {num_points} points")
     return size
 
 
-def _prepare(files: dict[str, list[Path]], cache: SceneCache) -> dict[str, list[CachedScene]]:
+def _prepare(files: dict[str, list[Path]], cache: SceneCache) -> dict[str, list[CachedFile]]:
+    """The files of each split that have points."""
     paths = [path for members in files.values() for path in members]
-    scenes = {path: scene for path in paths if (scene := cache.find(path))}
+    found = {path: file for path in paths if (file := cache.find(path))}
     problems = []
-    if missing := [path for path in paths if path not in scenes]:
+    if missing := [path for path in paths if path not in found]:
         for path in progress(missing, len(missing), f"Preparing {len(missing)} scenes"):
             try:
-                scenes[path] = cache.prepare(path)
+                found[path] = cache.prepare(path)
             except UserError as error:
                 problems.append(str(error))
     refuse_bad_files(problems, len(paths))
-    return {split: [scenes[path] for path in members] for split, members in files.items()}
+    _note_files([path for path in paths if not found[path].scenes], "left out, as it has no points")
+    silent = [path for path in paths if found[path].without_echo]
+    _note_files(silent, "its many points at (0, 0, 0) are left out, as beams without an echo")
+    usable = {split: [found[p] for p in files[split] if found[p].scenes] for split in files}
+    for split in (split for split in files if files[split] and not usable[split]):
+        raise UserError(f"None of the {split} files has any points.")
+    return usable
+
+
+def _report_unusual_files(scenes: dict[str, list[CachedScene]], final: Preprocessing) -> None:
+    for split, members in scenes.items():
+        unusual: dict[Path, str] = {}
+        for scene in members:
+            own, said = (final, "") if split == "train" else with_color_depth(final, scene.ranges)
+            if remark := said or next(field_notes(own, scene.ranges), ""):
+                unusual[scene.path] = remark
+        _note_files(list(unusual), next(iter(unusual.values()), ""))
+
+
+def _note_files(paths: list[Path], remark: str) -> None:
+    if paths:
+        note(f"{paths[0]}{f' and {len(paths) - 1} more' if paths[1:] else ''}: {remark}")
 
 
 def _code_counts(scenes: list[CachedScene]) -> dict[int, int]:
     counts: Counter[int] = Counter()
     for scene in scenes:
         counts.update(dict(zip(scene.codes, scene.code_counts, strict=True)))
+    del counts[NO_CODE]
     return dict(sorted(counts.items()))
 
 
 def _classes_found(scenes: list[CachedScene], label_field: str) -> dict[str, list[int]]:
-    codes = _code_counts(scenes)
+    codes = list(_code_counts(scenes))
+    # Beside two classes or more, a negative code marks the points without a label.
+    if len(natural := [code for code in codes if code >= 0]) >= 2:
+        codes = natural
     if not 2 <= len(codes) <= _MOST_CLASSES_FOUND:
         raise UserError(
             f"The training files have {len(codes)} different codes in {label_field}, which is no "

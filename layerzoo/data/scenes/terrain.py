@@ -1,70 +1,101 @@
-"""Height above the ground, estimated without labels."""
+"""Height above the ground, estimated without labels.
 
-from itertools import product
+At one scale the ground is the morphological opening of the cells' lowest points, which follows
+slopes and passes under whatever is narrower than three cells.
+"""
 
-import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
-from layerzoo.data.scenes.grid import Plan, run_starts
+from layerzoo.data.scenes.grid import BLOCK_BITS, ROW, pack, run_offsets, unpack
+from layerzoo.ops import reduce_neighbors, reduce_segments
 
-# Cells of 1/64, 1/32, ... 1/2 of a crop: from a tuft of grass to a building.
-HEIGHT_SCALES = 6
-# Work goes in blocks of this many cells or points, which bounds the temporary arrays.
-_BLOCK = 2**16
+# Cells of 1/64, 1/32, ... 1/2 of a crop: from a tuft of grass to a building. The last are blocks.
+HEIGHT_SCALES = BLOCK_BITS + 1
+# In crops. Heights are linear up to about 10 cm in a crop of 20 m and logarithmic beyond, so that
+# a kerb and a tower are both resolved.
+HEIGHT_UNIT = 1 / 200
+_LOWEST_WALL = 1 / 8
+# In blocks: how far from its walls a roof is recognised.
+_WIDEST_ROOF = 32
 
 
-def ground_heights(z: np.ndarray, plan: Plan, unit: float, out: np.ndarray) -> None:
-    """Write each point's height above the ground at each scale into `out`, (N, HEIGHT_SCALES).
+def ground_heights(
+    z: Tensor, keys: Tensor, blocks: Tensor, ground_of_block: Tensor, crop_size: float
+) -> Tensor:
+    """Each point's height at each scale, (N, HEIGHT_SCALES), given the sorted keys of their cells.
 
-    At one scale the ground is the morphological opening of the cells' lowest points, which
-    follows slopes and passes under whatever is narrower than three cells. Heights are linear
-    up to about `unit` and logarithmic beyond, so a kerb and a tower are both resolved.
+    The coarsest scale is the whole scan's: `ground_of_block` for the sorted keys `blocks`.
     """
-    starts = np.flatnonzero(run_starts(plan.keys))
-    lowest = np.minimum.reduceat(z, starts)
-    # A spare column keeps a row's last cell from touching the next row's first.
-    stride = plan.columns + 1
-    keys = plan.keys[starts]
-    keys += keys // plan.columns
-    cell_of_point = np.repeat(
-        np.arange(len(keys), dtype=np.min_scalar_type(len(keys))), np.diff(starts, append=len(z))
-    )
-    del starts
+    heights = torch.empty(HEIGHT_SCALES, len(z), dtype=torch.float32, device=z.device)
+    keys, cell_of_point, offsets = run_offsets(keys)
+    lowest = reduce_segments(z, offsets, "min")
     for scale in range(HEIGHT_SCALES):
-        ground = -_lowest_around(keys, stride, -_lowest_around(keys, stride, lowest))
-        for block in _blocks(len(z)):
-            height = (z[block] - ground[cell_of_point[block]]) / unit
-            out[block, scale] = np.arcsinh(height.astype(np.float32))
-        del ground
-        keys, lowest = _coarsen(keys, stride, lowest, cell_of_point)
+        if scale:
+            keys, parent, lowest = lowest_by_key(pack(unpack(keys) >> 1), lowest)
+            cell_of_point = parent.index_select(0, cell_of_point)
+        if scale < BLOCK_BITS:
+            ground = _filtered(lowest, _neighborhoods(keys), "min", "max")
+        else:
+            ground = ground_of_block[torch.searchsorted(blocks, keys)]
+        heights[scale] = z - ground.index_select(0, cell_of_point)
+    return heights.div_(crop_size * HEIGHT_UNIT).asinh_().T
 
 
-def _blocks(count: int) -> list[slice]:
-    return [slice(start, start + _BLOCK) for start in range(0, count, _BLOCK)]
+def lowest_by_key(keys: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The distinct keys, each row's place among them, and the lowest `z` of each."""
+    ordered, order = keys.sort(stable=True)
+    keys, place, offsets = run_offsets(ordered)
+    place = torch.empty_like(place).index_copy_(0, order, place)
+    return keys, place, reduce_segments(z[order], offsets, "min")
 
 
-def _lowest_around(keys: np.ndarray, stride: int, values: np.ndarray) -> np.ndarray:
-    """The minimum over each cell's occupied 3 × 3 neighbourhood."""
-    result = values.copy()
-    for block, row in product(_blocks(len(keys)), (-1, 0, 1)):
-        middle, lowest = keys[block] + row * stride, result[block]
-        first = np.searchsorted(keys, middle - 1)
-        for step in range(3):
-            other = np.minimum(first + step, len(keys) - 1)
-            around = np.where(abs(keys[other] - middle) <= 1, values[other], np.inf)
-            np.minimum(lowest, around, out=lowest)
-    return result
+def block_ground(blocks: Tensor, lowest: Tensor, crop_size: float, wide_roofs: bool) -> Tensor:
+    """The ground in each block, from the lowest point of each.
+
+    With `wide_roofs` it also passes under what is wider than three blocks, if that ends in a wall
+    downwards on at least three sides. Hills have no walls, however steep they are.
+    """
+    around = _neighborhoods(blocks)
+    if wide_roofs:
+        # Pits are filled first, or a low echo would look like the foot of a wall.
+        level, least = _filtered(lowest, around, "max", "min"), crop_size * _LOWEST_WALL
+        turned, order = pack(unpack(blocks).flip(-1)).sort()
+        along_columns = _drops(turned, level[order], least)[:, order.argsort()]
+        drop = torch.cat([_drops(blocks, level, least), along_columns]).sort(dim=0).values[1]
+        lowest = lowest.minimum(level - drop)
+    return _filtered(lowest, around, "min", "max")
 
 
-def _coarsen(
-    keys: np.ndarray, stride: int, lowest: np.ndarray, cell_of_point: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The keys and lowest points of cells twice as wide. Updates `cell_of_point`."""
-    parents = keys // stride // 2 * stride + keys % stride // 2
-    keys = np.sort(parents)
-    keys = keys[run_starts(keys)]
-    parents = np.searchsorted(keys, parents)
-    coarser = np.full(len(keys), np.inf)
-    np.minimum.at(coarser, parents, lowest)
-    for block in _blocks(len(cell_of_point)):
-        cell_of_point[block] = parents[cell_of_point[block]]
-    return keys, coarser
+def _drops(keys: Tensor, level: Tensor, least: float) -> Tensor:
+    """How far the nearest wall falls, before and after each cell in its row, (2, cells)."""
+    step = torch.where(keys.diff() == 1, level.diff(), 0)
+    beside = pad(step, (1, 1))
+    slope = torch.maximum(beside[:-2] * step.sign(), beside[2:] * step.sign()).clamp(min=0)
+    walls = (step.abs() - slope > least).nonzero()[:, 0]
+    rise, place = pad(step[walls], (1, 1)), pad(keys[walls], (1, 1))
+    passed = torch.searchsorted(walls, torch.arange(len(keys), device=keys.device))
+    before = rise[passed] * (keys - place[passed] <= _WIDEST_ROOF)
+    after = -rise[passed + 1] * (place[passed + 1] - keys < _WIDEST_ROOF)
+    return torch.stack([before, after]).clamp(min=0)
+
+
+def _neighborhoods(keys: Tensor) -> Tensor:
+    """The occupied cells among the 3 × 3 around each of these sorted ones, and -1 for the rest."""
+    table = torch.empty(len(keys), 3, 3, dtype=torch.int32, device=keys.device)
+    steps = torch.arange(3, dtype=torch.int32, device=keys.device)
+    beyond = torch.cat([keys, keys.new_full((3,), torch.iinfo(torch.int64).max)])
+    for row in range(3):
+        middle = keys + (row - 1) * ROW
+        first = torch.searchsorted(keys, middle - 1, out_int32=True)
+        found = beyond.unfold(0, 3, 1).index_select(0, first) <= (middle + 1)[:, None]
+        table[:, row] = torch.where(found, first[:, None] + steps, -1)
+    return table.flatten(1).long()
+
+
+def _filtered(values: Tensor, neighborhoods: Tensor, *reductions: str) -> Tensor:
+    values = values[None, :, None]
+    for reduce in reductions:
+        values = reduce_neighbors(values, neighborhoods[None], reduce)
+    return values[0, :, 0]
