@@ -27,7 +27,7 @@ def unpack(keys: Tensor) -> Tensor:
 
 
 def require_reach(bounds: Tensor, size: float) -> None:
-    """Refuse the lowest and highest coordinates, (2, D), if between them cells can't be numbered."""
+    """Refuse lowest and highest coordinates, (2, D), between which cells can't be numbered."""
     for start, end in bounds.T.tolist():
         if (end - start) / size >= _MOST_CELLS:
             raise UserError(
