@@ -23,6 +23,8 @@ ADAPTERS = [
     "emd",
     "pointnet2_ops",
     "pytorch3d",
+    "spconv",
+    "spconv.pytorch",
     "torch_cluster",
 ]
 MODULES = [
