@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.image import imread
-from support.cli import refusal, run_cli, train
-from support.scenes import GROUND, HOUSE, NOISE, TREE, village
+from support.cli import refusal, run_cli
+from support.scenes import GROUND, HOUSE, NOISE, TREE, small_tiles, village
 
-from layerzoo import Predictor, io
+from layerzoo import Predictor, io, save_model
 from layerzoo.errors import UserError
 from layerzoo.inference import labelling
+from layerzoo.models import Stack
+from layerzoo.nn import EdgeConv
 
 
 def predict(*arguments):
@@ -200,6 +202,11 @@ def test_skip_existing_resumes_a_batch(segmenter, scan):
         (["--device", "abacus"], "Can't use the device"),
         (["--device", "hpu"], "Can't use the device"),
         (["--device", "meta"], "Can't use the device"),
+        (["--devices", "0"], "a number from 1"),
+        (["--devices", "100000000"], "a number from 1"),
+        (["--devices", "98,99"], "Can't use the device cuda:98"),
+        (["--devices", "0,1", "--device", "cpu"], "contradicts"),
+        (["--scratch", "nowhere"], "not a folder"),
     ],
 )
 def test_wrong_options(segmenter, scan, out, options, message):
@@ -216,25 +223,74 @@ def test_predictor_refuses_what_it_cannot_prepare(segmenter, tmp_path):
         Predictor(tmp_path / "own.ckpt")
 
 
-@pytest.fixture(scope="module")
-def objects(tmp_path_factory):
-    """Rods and plates, the first under a name that a spreadsheet would run."""
-    root, rng = tmp_path_factory.mktemp("objects"), np.random.default_rng(0)
-    for name, extent in (("=rod()", [0.02, 0.02, 1]), ("plate", [1, 1, 0.02])):
-        for split, count in (("train", 16), ("test", 2)):
-            for number in range(count):
-                points = rng.uniform(-1, 1, (50, 3)) * extent * 300 + 5000
-                io.write(root / name / split / f"{number}.npz", io.PointCloud(points))
-    return root
+def test_predictor_takes_arrays_and_tensors(segmenter, cloud, device):
+    predictor = Predictor(segmenter, device=device)
+    expected = predictor(cloud)
+    assert predictor.feature_names == ["intensity", "user_data"]
+    table = np.column_stack([cloud.fields[name] for name in predictor.feature_names])
+    wide = np.hstack([cloud.points, table])
+    tensor = torch.from_numpy(wide).to(device).requires_grad_()
+    for arguments in (
+        (wide,),
+        (cloud.points, table),
+        (cloud.points, cloud.fields),
+        (tensor,),
+        (tensor[:, :3], {"USER_DATA": tensor[:, 4].bfloat16(), "intensity": tensor[:, 3]}),
+    ):
+        np.testing.assert_allclose(predictor(*arguments).confidence, expected.confidence, atol=1e-5)
+    assert np.array_equal(wide, np.hstack([cloud.points, table]))
+    assert predictor(wide[:0]).labels.shape == (0,)
+    for arguments, message in (
+        ((cloud.points,), "intensity, user_data, got None"),
+        ((cloud.points, table[1:]), r"features must have shape \(512, 2\)"),
+        ((wide[None],), r"points must have shape \(N, 3\), or \(N, 5\)"),
+        ((cloud.points, {"intensity": table[:, 0]}), "no field 'user_data'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            predictor(*arguments)
 
 
-@pytest.fixture(scope="module")
-def classifier(objects, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("classifier")
-    places = f"data.root={objects}", f"data.cache_dir={folder / 'cache'}"
-    small = "data.num_points=32", "model.widths=[8]", "trainer.max_epochs=8", "optimizer.lr=0.01"
-    train(folder / "run", "data=folder", *places, *small)
-    return folder / "run"
+@pytest.mark.parametrize("task", ["segmentation", "classification"])
+def test_without_preprocessing_the_model_gets_the_points_as_they_are(task, tmp_path, out):
+    model = Stack(EdgeConv, num_classes=3, task=task, widths=[8], k=4).eval()
+    save_model(model, tmp_path / "bare.ckpt")
+    points = torch.randn(40, 3)
+    io.write(tmp_path / "a.ply", io.PointCloud(points.numpy()))
+    assert "as they are" in predict(tmp_path / "bare.ckpt", tmp_path / "a.ply", "--out", out).err
+    expected = model(points[None])[0].softmax(dim=-1).detach().max(dim=-1)
+    result = Predictor(tmp_path / "bare.ckpt", device="cpu")(points)
+    np.testing.assert_allclose(result.confidence, expected.values, atol=1e-6)
+    if task == "segmentation":
+        assert np.array_equal(io.read(out / "a.ply").fields["label"], expected.indices)
+
+
+@pytest.mark.parametrize("field", ["classification", "guess"])
+def test_many_chunks_and_tiles_come_out_in_the_files_order(
+    segmenter, field, tmp_path, out, monkeypatch, device
+):
+    cloud = village(21, side=36)
+    cloud.points[600:900] = np.nan  # a whole chunk
+    io.write(tmp_path / "a.ply", cloud)
+    small_tiles(monkeypatch, chunk=300, tile=10**6)
+    whole = Predictor(segmenter, device=device)(cloud)
+    small_tiles(monkeypatch, chunk=300, tile=600)
+    options = "--confidence", "--keep-classes", NOISE, "--field", field, "--device", device
+    assert run_cli("predict", segmenter, tmp_path / "a.ply", "--out", out, *options).status == 0
+    after, before = io.read(out / "a.ply").fields, cloud.fields["classification"]
+    stays = (before == NOISE) | (whole.labels < 0) & (field == "classification")
+    assert np.array_equal(after[field], np.where(stays, before, whole.codes))
+    np.testing.assert_allclose(after["confidence"], np.where(stays, 0, whole.confidence), atol=1e-5)
+    assert sorted(os.listdir(out)) == ["a.ply", "a.ply.png"]
+
+
+def test_a_narrow_confidence_field_is_widened_and_an_empty_file_copied(segmenter, cloud, out):
+    folder = out.with_name("in")
+    io.write(folder / "a.las", cloud.with_field("confidence", np.full(len(cloud), 7, np.uint8)))
+    laspy.LasData(laspy.LasHeader()).write(folder / "empty.las")
+    assert "becomes float32" in predict(segmenter, folder, "--out", out, "--confidence").err
+    confidence = io.read(out / "a.las").fields["confidence"]
+    assert confidence.min() >= 1 / 3 and confidence.max() <= 1
+    assert len(io.read(out / "empty.las")) == 0
 
 
 def test_a_classifier_prints_and_saves_a_table(classifier, objects, out):

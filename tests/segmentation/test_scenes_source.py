@@ -2,7 +2,8 @@ import shutil
 
 import numpy as np
 import pytest
-from support.scenes import GROUND, HOUSE, NOISE, TREE, village, write_villages
+import torch
+from support.scenes import GROUND, HOUSE, NOISE, TREE, small_tiles, village, write_villages
 
 from layerzoo import io
 from layerzoo.data import IGNORE
@@ -161,3 +162,65 @@ def test_a_missing_folder_is_named(load, root):
     shutil.rmtree(root / "test")
     with pytest.raises(UserError, match=r"no point-cloud files in .*test"):
         load()
+
+
+def test_a_file_in_many_tiles_gives_the_statistics_and_scores_of_one(load, root, monkeypatch):
+    def facts(tile):
+        small_tiles(monkeypatch, chunk=500, tile=tile)
+        splits = load(features=["intensity"], voxel_size=1.0, crop_size=6.0, num_points=32)
+        parts = [
+            part
+            for scene in splits.test
+            for part in scene.predictions(lambda _, seen: seen[..., -3:], torch.device("cpu"))
+        ]
+        logits, labels = (torch.cat([part[i][0] for part in parts]) for i in (1, 2))
+        assert all((labels != IGNORE).any() for _, labels, _ in crops(splits, 5))
+        loss = torch.nn.functional.cross_entropy(logits, labels).item()
+        numbers = [*splits.class_counts, *splits.preprocessing["feature_mean"], loss]
+        return len(splits.test), labels.bincount().tolist(), numbers
+
+    whole, tiled = facts(10**6), facts(500)
+    codes = io.read(root / "test" / "0.ply").fields["classification"]
+    assert (whole[0], tiled[0]) == (1, 4)
+    assert whole[1] == tiled[1] == [(codes == code).sum() for code in (GROUND, TREE, HOUSE)]
+    assert tiled[2] == pytest.approx(whole[2], rel=1e-5)
+
+
+def test_a_run_goes_on_with_the_version_that_it_started_with(load):
+    stored = load().preprocessing
+    assert stored.pop("version") == 2
+    assert load(preprocessing=stored).preprocessing["version"] == 1
+
+
+def test_empty_files_and_beams_without_an_echo_are_left_out(load, root, capsys):
+    expected = load(crop_size=None, num_points=200)
+    cloud = io.read(root / "train" / "0.ply")
+    doubled = {name: np.tile(values, 2) for name, values in cloud.fields.items()}
+    points = np.vstack([cloud.points, np.zeros_like(cloud.points)])
+    io.write(root / "train" / "0.ply", io.PointCloud(points, doubled))
+    for split in ("train", "test"):
+        io.write(root / split / "-.las", io.PointCloud(np.empty((0, 3))))
+    splits = load(crop_size=None, num_points=200)
+    assert splits.preprocessing == expected.preprocessing and len(splits.test) == 1
+    notes = capsys.readouterr().err
+    assert "-.las and 1 more: left out" in notes and "0.ply: its many points at (0, 0, 0)" in notes
+    (root / "test" / "0.ply").unlink()
+    with pytest.raises(UserError, match="None of the test files has any points"):
+        load()
+
+
+@pytest.mark.parametrize("mark", [np.nan, -1, "void"])
+def test_points_without_a_label_are_in_no_class(load, root, mark):
+    cloud = village(0)
+    codes = [mark if code == NOISE else code for code in cloud.fields["classification"].tolist()]
+    for path in list(root.glob("*/*")):
+        path.unlink()
+    for split in ("train", "test"):
+        io.write(root / split / "0.npz", io.PointCloud(cloud.points, {"label": codes}))
+    splits = load(classes=None)
+    assert splits.class_names == ["2", "5", "6"] and sum(splits.class_counts) == len(cloud) - 5
+
+
+def test_the_components_of_a_vector_are_not_standardised(load):
+    stored = load(features=["intensity"], vector_fields=[["Intensity", "b", "c"]]).preprocessing
+    assert (stored["feature_mean"][0], stored["feature_gain"][0]) == (0, 1)
