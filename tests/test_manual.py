@@ -13,7 +13,7 @@ from support.scenes import write_villages
 PAGES = sorted(
     str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 )
-NEED_A_SET_UP = ["docs/own-data.md", "docs/own-layers.md", "docs/training.md"]
+NEED_A_SET_UP = ["docs/own-data.md", "docs/own-layers.md", "docs/prediction.md", "docs/training.md"]
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,7 @@ def test_from_a_folder_of_scans_to_labelled_output(tmp_path):
     train("runs/survey", *commands(page, "layerzoo train")[0], *shorter)
     assert run_cli("predict", *commands(page, "layerzoo predict")[0]).status == 0
     assert (tmp_path / "labelled/village.laz").is_file()
-    assert set(run_python(*blocks("python", page))["result"].codes) <= {2, 5, 6}
+    assert set(run_python(*blocks("python", "docs/prediction.md"))["result"].codes) <= {2, 5, 6}
 
 
 @pytest.mark.parametrize("page", PAGES)

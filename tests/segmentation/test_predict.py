@@ -252,7 +252,7 @@ def test_predictor_takes_arrays_and_tensors(segmenter, cloud, device):
 
 @pytest.mark.parametrize("task", ["segmentation", "classification"])
 def test_without_preprocessing_the_model_gets_the_points_as_they_are(task, tmp_path, out):
-    model = Stack(EdgeConv, num_classes=3, task=task, widths=[8], k=4).eval()
+    model = Stack(3, layer=EdgeConv, task=task, widths=[8], k=4).eval()
     save_model(model, tmp_path / "bare.ckpt")
     points = torch.randn(40, 3)
     io.write(tmp_path / "a.ply", io.PointCloud(points.numpy()))
