@@ -1,4 +1,6 @@
-// Threads share out the pieces; the loops over channels are the vector code.
+// Threads share out the pieces; the loops over channels are the vector code. They read the rule
+// and their bound from local copies: a store might change a captured one, for all the compiler
+// knows.
 #include <algorithm>
 #include <vector>
 
@@ -47,13 +49,15 @@ void fold(const Segments& segments, const Fold rule, CpuRuntime& runtime) {
   const auto* values = static_cast<const typename Fold::Value*>(rule.task.values);
   State* partials = runtime.scratch<State>(pieces.probes() * channels);
   const auto finish = [=](const Piece& piece, const State* states) {
-    for (int64_t c = 0; c < channels; ++c) {
-      rule.template finish<1>(states + c, piece.length, piece.segment * channels + c);
-    }
+    const Fold local = rule;
+    const int64_t channels = segments.channels, length = piece.length;
+    const int64_t first = piece.segment * channels;
+    for (int64_t c = 0; c < channels; ++c) local.template finish<1>(states + c, length, first + c);
   };
   for_pieces<State>(pieces, runtime, [=](int64_t item, const Piece& piece, State* own) {
     if (pieces.is_outside(piece)) return;
-    const Fold local = rule;  // which no store can change
+    const Fold local = rule;
+    const int64_t channels = segments.channels;
     State* __restrict states = pieces.is_cut(piece) ? partials + item * channels : own;
     std::fill_n(states, channels, local.empty());
     for (int64_t position = piece.begin; position < piece.end; ++position) {
@@ -83,9 +87,9 @@ template <typename Spread>
 void spread(const Segments& segments, const Spread rule, CpuRuntime& runtime) {
   using State = typename Spread::State;
   const Pieces pieces{segments, kStep};
-  const int64_t channels = segments.channels;
   for_pieces<State>(pieces, runtime, [=](int64_t, const Piece& piece, State* __restrict states) {
-    const Spread local = rule;  // which no store can change
+    const Spread local = rule;
+    const int64_t channels = segments.channels;
     const bool is_outside = pieces.is_outside(piece);
     for (int64_t c = 0; c < channels && !is_outside && piece.length > 0; ++c) {
       states[c] = local.load(piece.length, piece.segment * channels + c);

@@ -4,6 +4,7 @@
 // once. A spread loads a State for a segment, and makes each of its rows from that.
 #pragma once
 
+#include <bit>
 #include <cmath>
 
 #include "segments/segments.h"
@@ -70,6 +71,24 @@ struct ExtremeFold {
   }
 };
 
+// exp(x) for x <= 0 or NaN. The CPU's float version is written out, so that it becomes vector code.
+LZ_INLINE double decay(double x) { return std::exp(x); }
+LZ_INLINE float decay(float x) {
+#ifdef __CUDACC__
+  return std::exp(x);
+#else
+  constexpr float kRounder = 0x1.8p23f;  // a sum with it holds the nearest integer in its low bits
+  const float rounded = x * 1.44269504f + kRounder, halvings = rounded - kRounder;
+  const float rest = x - halvings * 0.693359375f + halvings * 2.12194440e-4f;  // ln 2, in two parts
+  float series = 1.0f / 5040;
+  for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = series * rest + term;
+  }
+  const float power = std::bit_cast<float>((std::bit_cast<uint32_t>(rounded) + 127) << 23);
+  return x < -87 ? 0 : series * power;
+#endif
+}
+
 template <typename W>
 struct alignas(2 * sizeof(W)) ExpSum {
   W peak, total;  // the sum of exp(value - peak)
@@ -85,9 +104,10 @@ struct ExpSumFold {
   LZ_INLINE State empty() const { return {-INFINITY, 0}; }
   LZ_INLINE State of(Wide<T> value, int64_t) const { return {value, 1}; }
   LZ_INLINE State merge(State a, State b) const {
-    const State high = a.peak < b.peak ? b : a, low = a.peak < b.peak ? a : b;
-    const Wide<T> gap = low.peak == high.peak ? 0 : low.peak - high.peak;  // both may be -inf
-    return {high.peak, high.total + low.total * std::exp(gap)};
+    const bool rises = a.peak < b.peak;
+    const Wide<T> gap = a.peak == b.peak ? 0 : -std::abs(a.peak - b.peak);  // both may be -inf
+    const Wide<T> high = rises ? b.total : a.total, low = rises ? a.total : b.total;
+    return {rises ? b.peak : a.peak, high + low * decay(gap)};
   }
   template <int V>
   LZ_INLINE void finish(const State* states, int64_t, int64_t at) const {
@@ -108,7 +128,7 @@ struct ShareSpread {
 
   LZ_INLINE State load(int64_t, int64_t at) const { return {sums[at].peak, 1 / sums[at].total}; }
   LZ_INLINE Wide<T> make(State state, Wide<T> value, int64_t) const {
-    return std::exp(value - state.peak) * state.scale;
+    return decay(value - state.peak) * state.scale;
   }
 };
 

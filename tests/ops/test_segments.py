@@ -169,6 +169,12 @@ def test_special_values(device):
     assert shares[5:].tolist() == [0, 1, 0]
 
 
+def test_small_shares_keep_their_precision(device):
+    values = torch.stack([torch.zeros(900), torch.linspace(0, -85, 900)]).to(device)
+    shares = softmax_by_index(values, torch.zeros(2, dtype=torch.int64, device=device), 1)
+    torch.testing.assert_close(shares.double(), values.double().softmax(0), rtol=5e-7, atol=0)
+
+
 def everything(values, index, offsets):
     count = offsets.shape[0] - 1
     return [
