@@ -232,6 +232,7 @@ def test_a_first_point_without_coordinates_keeps_its_place(tmp_path, nan):
         ("# X Y Z Scalar field #2 Point Source ID", ["scalar field #2", "point source id"]),
         ("X Y Z Tree height Age", ["tree height", "age"]),
         ('x y z "tree\nheight" age', ["tree height", "age"]),
+        ("//x y z and two more, of the scan", ["column_4", "column_5"]),
         ("# X Y Z Height and more words", ["column_4", "column_5"]),
     ],
 )
@@ -259,6 +260,10 @@ def test_a_column_holds_words_if_any_cell_does(tmp_path, monkeypatch, cells, val
     np.testing.assert_array_equal(cloud.fields["c"], values)
     io.write(tmp_path / "b.csv", cloud)
     assert_same_cloud(io.read(tmp_path / "b.csv"), cloud)
+
+
+def test_a_marked_header_may_name_empty_columns(tmp_path):
+    assert list(read_bytes(tmp_path, "a.csv", "//X,Y,Z,a,b\n1,2,3,4,").fields) == ["a", "b"]
 
 
 def test_one_long_cell_does_not_widen_the_others(tmp_path):

@@ -42,6 +42,7 @@ _SPACED_NAME = re.compile(
     r"|c2[cm] (?:absolute|signed) distances|coord\. [xyz]|\S+)( #\d+)?(?: |$)",
     re.IGNORECASE,
 )
+_SMALL_WORDS = frozenset({"and", "are", "for", "from", "in", "is", "of", "the"})
 _PTS_FIELDS = {4: ["intensity"], 7: ["intensity", "red", "green", "blue"]}
 
 
@@ -97,7 +98,8 @@ def detect(head: list[Line], suffix: str) -> tuple[Layout, int]:
             f"line {rows[0][0]} has {width:,} columns, past the limit of {_MOST_COLUMNS:,}"
         )
 
-    header = _find_header(preamble, separator, width)
+    room = len(split(rows[0][1], separator)) if separator else 0
+    header = _find_header(preamble, separator, width, room)
     if header is not None:
         layout, end = header
         below = next((line for line in titles if line[0] > end), None)
@@ -133,13 +135,17 @@ def _width(rows: list[Line], separator: str) -> int:
 
 
 def _find_header(
-    lines: list[Line], separator: str | None, width: int = 0
+    lines: list[Line], separator: str | None, width: int = 0, room: int = 0
 ) -> tuple[Layout, int] | None:
-    """Finds the last of the lines that names the columns x, y and z."""
+    """Finds the last of the lines that names the columns x, y and z.
+
+    The rows have `room` cells, of which those past `width` are empty.
+    """
     for number, text in reversed(lines):
         bare = text.strip(" ").lstrip("#/%")
         mark = text[: len(text) - len(bare)]
-        may_be_prose = mark != "" and (mark != "//" or bare.startswith(" "))
+        in_sentence = bool(_SMALL_WORDS & set(_known_names(bare.split())))
+        may_be_prose = mark != "" and (mark != "//" or bare.startswith(" ") or in_sentence)
         bare = _HEADER_LABEL.sub(" ", bare)
         candidates = []
         for candidate in sorted(SEPARATORS, key=lambda other: other != separator):
@@ -151,6 +157,7 @@ def _find_header(
             if len(_axes(titles)) == 3:
                 candidates.append((candidate, titles))
         fitting = [pair for pair in candidates if len(pair[1]) == width]
+        fitting += [(s, t) for s, t in candidates if s == separator and width < len(t) <= room]
         if not candidates:
             continue
         candidate, titles = (fitting or candidates)[0]
@@ -167,9 +174,13 @@ def _find_header(
     return None
 
 
+def _known_names(words: list[str]) -> list[str]:
+    return ["".join(parts) for parts in _SPACED_NAME.findall(" ".join(words))]
+
+
 def _with_spaces(words: list[str], width: int, may_be_prose: bool) -> list[str]:
     """Joins a header's words into `width` names, where it is plain which belong together."""
-    known = ["".join(parts) for parts in _SPACED_NAME.findall(" ".join(words))]
+    known = _known_names(words)
     if len(known) == width:
         return known
     names = known[:1]

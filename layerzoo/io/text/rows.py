@@ -17,7 +17,7 @@ def records(path: Path) -> Iterator[Line]:
     held: list[Line] = []
     length = 0
     for number, text in raw_lines(path):
-        if held and _is_new_row(text):  # Then the quote was a stray one, or a ditto mark.
+        if held and _is_new_row(text, held[0][1]):  # Then the quote was a stray one, or a ditto mark.
             yield from held
             held = []
         if held:
@@ -38,11 +38,14 @@ def records(path: Path) -> Iterator[Line]:
     yield from held
 
 
-def _is_new_row(text: str) -> bool:
+def _is_new_row(text: str, opening: str) -> bool:
+    """Says whether a line is a row of points, rather than more of the cell in `opening`."""
     text = text.strip()
-    if text.count('"') % 2:
-        text = text.partition('"')[0] if ends_in_quotes(text) else ""
-    return separator_of_row(text) is not None
+    if text.count('"') % 2 == 0:
+        return separator_of_row(text) is not None
+    if separator_of_row(text.partition('"')[0]) is None:
+        return False
+    return ends_in_quotes(text) or separator_of_row(opening.strip()) is None
 
 
 def cleaned(path: Path, separator: str = " ", spared: Container[int] = ()) -> Iterator[Line]:
