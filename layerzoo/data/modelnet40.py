@@ -1,5 +1,7 @@
 """ModelNet40 in the HDF5 layout that PointNet introduced."""
 
+import re
+from itertools import dropwhile
 from pathlib import Path, PureWindowsPath
 
 import h5py
@@ -11,6 +13,11 @@ from layerzoo.text import read_text
 
 _ARCHIVE = "modelnet40_ply_hdf5_2048"
 _CLASSES = 40
+_HEADING_OF_FILES = re.compile(r"(?!.*\.(h5|hdf5?)$).*", re.IGNORECASE)
+_HEADING_OF_NAMES = re.compile(
+    r".*:|[-=_*]+|(class|label|category|name)(_name)?|.*(classes|labels|categories|names|modelnet).*",
+    re.IGNORECASE,
+)
 _EXPECTED = (
     "data.root must be the folder with shape_names.txt, ply_data_train*.h5 and ply_data_test*.h5. "
     f"They come in {_ARCHIVE}.zip, linked from https://github.com/charlesq34/pointnet "
@@ -30,7 +37,7 @@ def load_modelnet40(
     listing = folder / "shape_names.txt"
     if not listing.is_file():
         raise UserError(f"There is no {listing}. {_EXPECTED}")
-    names = _lines(listing)
+    names = _lines(listing, _HEADING_OF_NAMES)
     train_files, test_files = [] if test_only else _files(folder, "train"), _files(folder, "test")
     if both := sorted({*train_files} & {*test_files}):
         raise UserError(f"{both[0]} is in train_files.txt and test_files.txt. Keep it in one.")
@@ -46,12 +53,13 @@ def load_modelnet40(
     return Splits(train, test, names, preprocessing={"normalize": "unit_sphere"})
 
 
-def _lines(path: Path) -> list[str]:
+def _lines(path: Path, heading: re.Pattern[str]) -> list[str]:
+    """A list's entries, without the lines at its top that are headings."""
     lines = (line.strip().strip("\"'") for line in read_text(path).splitlines())
     entries = [line for line in lines if line and not line.startswith("#")]
     if not entries:
         raise UserError(f"{path} is empty. {_EXPECTED}")
-    return entries
+    return list(dropwhile(heading.fullmatch, entries)) or entries
 
 
 def _files(folder: Path, split: str) -> list[Path]:
@@ -61,7 +69,7 @@ def _files(folder: Path, split: str) -> list[Path]:
             return paths
         raise UserError(f"{folder} has no {split} files. {_EXPECTED}")
     # The archive's lists name each file by a path on its author's machine.
-    paths = [folder / PureWindowsPath(line).name for line in _lines(listing)]
+    paths = [folder / PureWindowsPath(line).name for line in _lines(listing, _HEADING_OF_FILES)]
     for path in paths:
         if not path.is_file():
             raise UserError(f"{listing} names {path.name}, but there is no {path}. {_EXPECTED}")

@@ -121,6 +121,7 @@ def test_particular_layouts(tmp_path, content):
         ("1,05,2,50,3,00", "both separator and decimal mark"),
         ("1,234;2.5;3", "line 1: y is '2.5', but other numbers have ','"),
         ("x;y;z\n1.234,5;2;3", "remove the thousands separators"),
+        ("1.234,5;2.234,5;3", "remove the thousands separators"),
         ("id,a,b,c\n1,2,3,4", "can't tell which"),
         ("# z y x\n1 2 3 4", "line 2: expected 3 columns, found 4"),
         ("y,x,w\n1,2,3", "can't tell which"),
@@ -262,8 +263,14 @@ def test_a_column_holds_words_if_any_cell_does(tmp_path, monkeypatch, cells, val
     assert_same_cloud(io.read(tmp_path / "b.csv"), cloud)
 
 
-def test_a_marked_header_may_name_empty_columns(tmp_path):
-    assert list(read_bytes(tmp_path, "a.csv", "//X,Y,Z,a,b\n1,2,3,4,").fields) == ["a", "b"]
+@pytest.mark.parametrize("cells", ["4,", "oak #3,6"])
+def test_a_marked_header_names_empty_columns_and_those_after_a_hash(tmp_path, cells):
+    assert list(read_bytes(tmp_path, "a.csv", f"//X,Y,Z,a,b\n1,2,3,{cells}").fields) == ["a", "b"]
+
+
+def test_a_remark_is_no_header_though_it_has_a_word_for_each_column(tmp_path):
+    cloud = read_bytes(tmp_path, "a.csv", "# x y z in metres\n1,2,3,4,5")
+    assert list(cloud.fields) == ["column_4", "column_5"]
 
 
 def test_one_long_cell_does_not_widen_the_others(tmp_path):

@@ -158,7 +158,7 @@ def test_missing_or_damaged_modelnet40_is_explained(modelnet, tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "named"),
     [
-        ("shape_names.txt", "".join(f"{n}\n" for n in ["Classes", *range(40)]), "41 names"),
+        ("shape_names.txt", "".join(f"{n}\n" for n in ["Things", *range(40)]), "41 names"),
         ("shape_names.txt", "", "shape_names.txt is empty"),
         ("test_files.txt", "ply_data_test0.h5\nother/ply_data_test0.h5\n", "twice"),
         ("test_files.txt", "ply_data_train0.h5\n", "train_files.txt and test_files.txt"),
@@ -168,6 +168,14 @@ def test_modelnet40_lists_that_would_falsify_the_scores(modelnet, name, text, na
     (modelnet / name).write_text(text)
     with pytest.raises(UserError, match=named):
         load_modelnet40(str(modelnet), num_points=8)
+
+
+@pytest.mark.parametrize("heading", ["Classes\n", "Our list:\n", "ModelNet40, 2024\n=====\n\n"])
+def test_modelnet40_lists_may_have_a_heading(modelnet, heading):
+    for path in modelnet.glob("*.txt"):
+        path.write_text(heading + path.read_text("utf-8-sig"))
+    splits = load_modelnet40(str(modelnet), num_points=8)
+    assert (list(splits.class_names), len(splits.test)) == (["airplane", "bed"], 6)
 
 
 def test_evaluation_needs_only_the_test_files_of_modelnet40(modelnet):

@@ -75,7 +75,13 @@ def read_header(path: Path) -> Header:
     counts, long_types, places = {}, {}, {}
     for number, line in header_lines(path):
         lines.append(line)
-        text = line.strip(PADDING).strip().encode("ascii", errors="backslashreplace").decode()
+        text = (
+            line.strip(PADDING)
+            .replace("\xa0", " ")
+            .strip()
+            .encode("ascii", errors="backslashreplace")
+            .decode()
+        )
         if number == 1:
             if (text := text.lower()) != "ply":
                 raise FileFormatError("line 1: expected 'ply'")

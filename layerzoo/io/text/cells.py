@@ -110,6 +110,11 @@ def edited(
     return "".join(cells)[1:]
 
 
+def thousands_hint(text: str) -> str:
+    grouped = re.search(r"\d[ ,.'\xa0\u202f]\d{3}[.,]", text)
+    return "; remove the thousands separators" if grouped else ""
+
+
 def quoted_if_needed(cell: str) -> str:
     plain = re.fullmatch(r"[\w.+-]+", cell)
     return cell if plain else '"' + cell.replace('"', '""') + '"'

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -16,6 +17,7 @@ from layerzoo.io.text.cells import (
     is_comment,
     separator_of_row,
     split,
+    thousands_hint,
     trimmed,
 )
 
@@ -80,15 +82,18 @@ def stated_count(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def detect(head: list[Line], suffix: str) -> tuple[Layout, int]:
-    """Returns the layout, and the number of the last line that belongs to the titles and header."""
+def detect(head: list[Line], uncut: Mapping[int, str], suffix: str) -> tuple[Layout, int]:
+    """Returns the layout, and the number of the last line that belongs to the titles and header.
+
+    `uncut` has the lines with what seemed a comment at their end, and may be part of a word.
+    """
     preamble = list(takewhile(lambda line: not separator_of_row(line[1]), head))
     rows = [line for line in head[len(preamble) :] if not is_comment(line[1])]
     # A title can look like a row ("Scan 3 2024 05"), but then a header follows it.
     worded = list(takewhile(lambda line: not _looks_numeric(line[1]), rows))
     titles = [line for line in preamble if not is_comment(line[1])]
     if not _find_header(titles, None) and _find_header(worded[1:_MOST_TITLES], None):
-        return detect(head[len(preamble) + 1 :], suffix)
+        return detect(head[len(preamble) + 1 :], uncut, suffix)
     separator = separator_of_row(rows[0][1]) if rows else None
     if separator == " " and _has_gaps_between_tabs(preamble, rows[0][1]):
         separator = "\t"
@@ -98,7 +103,7 @@ def detect(head: list[Line], suffix: str) -> tuple[Layout, int]:
             f"line {rows[0][0]} has {width:,} columns, past the limit of {_MOST_COLUMNS:,}"
         )
 
-    room = len(split(rows[0][1], separator)) if separator else 0
+    room = len(split(uncut[rows[0][0]], separator)) if separator and separator != " " else 0
     header = _find_header(preamble, separator, width, room)
     if header is not None:
         layout, end = header
@@ -107,7 +112,9 @@ def detect(head: list[Line], suffix: str) -> tuple[Layout, int]:
     if separator is None:
         number, text = next((line for line in head if not is_comment(line[1])), (0, ""))
         found = f"; line {number} is {text[:60]!r}" if number else ""
-        raise FileFormatError(f"no line starts with three numbers for x, y and z{found}")
+        raise FileFormatError(
+            f"no line starts with three numbers for x, y and z{found}{thousands_hint(text)}"
+        )
 
     titles = [line for line in titles if stated_count(line[1]) is None]
     for line in titles:
@@ -139,7 +146,7 @@ def _find_header(
 ) -> tuple[Layout, int] | None:
     """Finds the last of the lines that names the columns x, y and z.
 
-    The rows have `room` cells, of which those past `width` are empty.
+    The rows have `room` cells, of which those past `width` are empty or follow a #.
     """
     for number, text in reversed(lines):
         bare = text.strip(" ").lstrip("#/%")
@@ -158,6 +165,8 @@ def _find_header(
                 candidates.append((candidate, titles))
         fitting = [pair for pair in candidates if len(pair[1]) == width]
         fitting += [(s, t) for s, t in candidates if s == separator and width < len(t) <= room]
+        if mark and in_sentence and separator != " ":  # Its words may fit the rows by chance.
+            fitting = [pair for pair in fitting if pair[0] != " "]
         if not candidates:
             continue
         candidate, titles = (fitting or candidates)[0]

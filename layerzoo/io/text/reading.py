@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from layerzoo.io.cloud import FileFormatError, PointCloud, fits, from_columns
-from layerzoo.io.lines import BLOCK_LINES, EXACT_INTEGERS, Line, blocks, load_table
+from layerzoo.io.lines import BLOCK_LINES, EXACT_INTEGERS, Line, blocks, load_table, stripped
 from layerzoo.io.streaming import Scan, Wanted
 from layerzoo.io.text.ambiguity import refuse_ambiguous
 from layerzoo.io.text.cells import (
@@ -22,9 +22,10 @@ from layerzoo.io.text.cells import (
     is_comment,
     row_cells,
     separator_of_row,
+    thousands_hint,
 )
 from layerzoo.io.text.layout import AXES, Layout, detect
-from layerzoo.io.text.rows import cleaned, point_rows
+from layerzoo.io.text.rows import cleaned, point_rows, records
 from layerzoo.text import encoding_of
 
 _HEAD_LINES = 1000  # The titles, the header and the first rows are looked for among these.
@@ -43,8 +44,9 @@ class Table:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        head = list(islice(cleaned(path), _HEAD_LINES))
-        self.layout, self._header_end = detect(head, path.suffix.lower())
+        uncut = dict(islice(stripped(records(path)), _HEAD_LINES))
+        head = list(cleaned(uncut.items()))
+        self.layout, self._header_end = detect(head, uncut, path.suffix.lower())
         self.layout.encoding = encoding_of(path)
         body = [line for line in head if line[0] > self._header_end]
         above = {text for number, text in head if number <= self._header_end}
@@ -56,7 +58,8 @@ class Table:
         separator = self.layout.separator
         # A separator other than space shows where a word ends, so words may hold a #.
         spared = set() if separator == " " else self.words | self._no_numbers
-        return point_rows(cleaned(self._path, separator, spared), self.layout, self._header_end)
+        lines = cleaned(records(self._path), separator, spared)
+        return point_rows(lines, self.layout, self._header_end)
 
     def blocks(self, size: int = BLOCK_LINES) -> Iterator[list[np.ndarray]]:
         """Yields the columns of some rows at a time, at least once. Words are objects."""
@@ -90,7 +93,7 @@ def scan(path: Path, wanted: Wanted, size: int) -> Scan:
 def is_prose(path: Path) -> bool:
     """Says whether a file is text without rows of points, even unreadable ones: a README, say."""
     try:
-        head = [text for _, text in islice(cleaned(path), _HEAD_LINES)]
+        head = [text for _, text in islice(cleaned(records(path)), _HEAD_LINES)]
     except ValueError:
         return False
     figures = sum(_THREE_FIGURES.fullmatch(text) is not None for text in head)
@@ -170,8 +173,7 @@ def _parse_column(cells: Sequence[str], lines: list[int], name: str, layout: Lay
         if not NUMBER.fullmatch(cell):
             if is_field and not _is_lost(cell):
                 return np.array(cells, object)
-            grouped = re.search(r"\d[ ,.'\xa0]\d{3}[.,]", cell)
-            hint = "; remove the thousands separators" if grouped else ""
+            hint = thousands_hint(cell)
             raise FileFormatError(f"line {number}: {name} is {cell[:40]!r}, not a number{hint}")
         mark = "," if "," in cell else "." if "." in cell else None
         if mark and decimal not in (None, mark):

@@ -17,7 +17,9 @@ def records(path: Path) -> Iterator[Line]:
     held: list[Line] = []
     length = 0
     for number, text in raw_lines(path):
-        if held and _is_new_row(text, held[0][1]):  # Then the quote was a stray one, or a ditto mark.
+        if held and _is_new_row(
+            text, held[0][1]
+        ):  # Then the quote was a stray one, or a ditto mark.
             yield from held
             held = []
         if held:
@@ -48,9 +50,11 @@ def _is_new_row(text: str, opening: str) -> bool:
     return ends_in_quotes(text) or separator_of_row(opening.strip()) is None
 
 
-def cleaned(path: Path, separator: str = " ", spared: Container[int] = ()) -> Iterator[Line]:
+def cleaned(
+    lines: Iterable[Line], separator: str = " ", spared: Container[int] = ()
+) -> Iterator[Line]:
     """Drops a spreadsheet's empty rows, and comments that start in no column of `spared`."""
-    for number, text in stripped(records(path)):
+    for number, text in stripped(lines):
         if ("#" in text or "//" in text) and not is_comment(text):
             cuts = (text[: mark.start()] for mark in _TRAILING_COMMENT.finditer(text))
             text = next((c for c in cuts if len(split(c, separator)) - 1 not in spared), text)
