@@ -137,6 +137,14 @@ def test_waveform_fields_of_several_channels_are_kept_or_refused_at_once(tmp_pat
         )
 
 
+def test_a_chunk_size_beyond_all_memory_takes_none(tmp_path):
+    io.write(tmp_path / "a.laz", io.PointCloud(np.eye(3)))
+    content = bytearray((tmp_path / "a.laz").read_bytes())
+    struct.pack_into("<I", content, content.index(b"laszip encoded") + 52 + 12, 2**32 - 2)
+    (tmp_path / "a.laz").write_bytes(content)
+    np.testing.assert_allclose(io.read(tmp_path / "a.laz").points, np.eye(3), atol=1e-6)
+
+
 def test_copc_stays_searchable(tmp_path, real_data):
     source = real_data / "formats/las/laspy__simple.copc.laz"
     time = io.read(source).fields["gps_time"]

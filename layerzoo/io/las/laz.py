@@ -80,13 +80,19 @@ def read_table(stream: BinaryIO, container: Container, size: int) -> ChunkTable:
 
 
 def decompress(
-    stream: BinaryIO, container: Container, counts: Iterable[int], chosen_layers: int | None
+    stream: BinaryIO,
+    container: Container,
+    table: ChunkTable,
+    counts: Iterable[int],
+    chosen_layers: int | None,
 ) -> Iterator[np.ndarray]:
     """Yields so many points each time, as uint8 (points, bytes)."""
     if chosen_layers is None:
         chosen_layers = lazrs.SELECTIVE_DECOMPRESS_ALL
     selection = lazrs.DecompressionSelection(chosen_layers)
-    kind = lazrs.ParLasZipDecompressor if _has_threads() else lazrs.LasZipDecompressor
+    # The parallel one takes memory for whole chunks, and ends the process if there is none.
+    parallel = _has_threads() and max(points for points, _ in table) <= 5 * _LARGEST_CHUNK
+    kind = lazrs.ParLasZipDecompressor if parallel else lazrs.LasZipDecompressor
     stream.seek(container.header["points_start"])
     with _library_errors():
         decompressor = kind(stream, container.find(DESCRIPTION)[0].body, selection)

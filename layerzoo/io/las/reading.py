@@ -41,7 +41,7 @@ class LasFile:
         if header.compressed:
             extras = any(is_wanted(extra.name, wanted) for extra in layout.extras)
             layers = None if wanted is None else laz.layers(wanted, extras)
-            yield from laz.decompress(stream, self.container, counts, layers)
+            yield from laz.decompress(stream, self.container, self.chunks, counts, layers)
             return
         stream.seek(header["points_start"])
         for count in counts:

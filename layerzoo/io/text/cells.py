@@ -24,6 +24,7 @@ NUMBER = re.compile(
     re.IGNORECASE,
 )
 
+_CANDIDATES = {" ": " \t", "\t": "\t "}
 _COMMENT_LINE = re.compile(rf"[\s\ufeff]*{COMMENT}")
 _OPEN_QUOTE = re.compile(r'(?:^|[,;|\s\ufeff])"[^"]*(?:""[^"]*)*$')
 # A cell as it is spelt, with the separator before it.
@@ -40,7 +41,7 @@ def split(text: str, separator: str) -> list[str]:
             cells = [text]
     else:
         cells = text.split(None if separator == " " else separator)
-    return [cell.strip() for cell in cells]
+    return list(map(str.strip, cells))
 
 
 def is_comment(text: str) -> bool:
@@ -76,7 +77,7 @@ def ends_in_quotes(text: str) -> bool:
 
 def row_cells(number: int, text: str, separator: str, width: int) -> tuple[str, list[str]]:
     """A row's own separator, since typed files mix tabs and spaces, and its `width` cells."""
-    for candidate in (separator, *{" ": "\t", "\t": " "}.get(separator, "")):
+    for candidate in _CANDIDATES.get(separator, separator):
         cells = split(text, candidate)
         if len(cells) >= width and not any(cells[width:]):
             return candidate, cells[:width]
@@ -97,7 +98,7 @@ def edited(
     text: str, separator: str, width: int, changed: Mapping[int, str], added: Sequence[str]
 ) -> str:
     """The row with some cells changed and others added after `width`, and all else as spelt."""
-    if ends_in_quotes(text):
+    if '"' in text and ends_in_quotes(text):
         text += '"'
     cells = _SPELT[separator].findall(separator + text)
     for place, value in changed.items():

@@ -132,7 +132,8 @@ def _compact(column: np.ndarray) -> np.ndarray:
 
 
 def _parse_block(block: list[Line], layout: Layout, words: set[int]) -> list[np.ndarray]:
-    columns = None if words else _parse_plain_numbers(block, layout)
+    texts = [text for _, text in block]
+    columns = None if words else _plain_numbers(texts, layout.separator, len(layout.names), layout)
     if columns is None:
         rows = (row_cells(*line, layout.separator, len(layout.names))[1] for line in block)
         numbers = [number for number, _ in block]
@@ -148,16 +149,18 @@ def _parse_block(block: list[Line], layout: Layout, words: set[int]) -> list[np.
     ]
 
 
-def _parse_plain_numbers(block: list[Line], layout: Layout) -> list[np.ndarray] | None:
+def _plain_numbers(
+    rows: Sequence[str], separator: str, width: int, layout: Layout
+) -> list[np.ndarray] | None:
     """The fast path. Returns None wherever a cell needs a closer look."""
-    text = "\n".join(line for _, line in block)
-    marks = {mark for mark in ".," if mark != layout.separator and mark in text}
+    text = "\n".join(rows)
+    marks = {mark for mark in ".," if mark != separator and mark in text}
     if len(marks | {layout.decimal} - {None}) > 1:
         return None
     if "," in marks:
-        text = text.replace(",", ".")
-    table = load_table(text.split("\n"), None if layout.separator == " " else layout.separator)
-    if table is None or table.shape[1] != len(layout.names):
+        rows = [row.replace(",", ".") for row in rows]
+    table = load_table(rows, None if separator == " " else separator)
+    if table is None or table.shape != (len(rows), width):
         return None
     if (np.abs(table) >= EXACT_INTEGERS).any():
         return None
@@ -167,8 +170,11 @@ def _parse_plain_numbers(block: list[Line], layout: Layout) -> list[np.ndarray] 
 
 def _parse_column(cells: Sequence[str], lines: list[int], name: str, layout: Layout) -> np.ndarray:
     numbers, decimal, is_field = [], layout.decimal, name not in AXES
-    for cell, number in zip(cells, lines, strict=True):
-        if (is_field and cell.lower() in _GAPS) or _OTHER_NAN.fullmatch(cell):
+    filled = ["nan" if cell.lower() in _GAPS else cell for cell in cells] if is_field else cells
+    if plain := _plain_numbers(filled, ";", 1, layout):
+        return plain[0]
+    for cell, number in zip(filled, lines, strict=True):
+        if _OTHER_NAN.fullmatch(cell):
             cell = "nan"
         if not NUMBER.fullmatch(cell):
             if is_field and not _is_lost(cell):

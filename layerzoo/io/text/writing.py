@@ -57,7 +57,9 @@ def as_cells(values: np.ndarray, decimal: str | None = ".", is_axis: bool = Fals
         return [str(int(value)) for value in values.tolist()]
     # Either way gives the fewest digits that read back the same; `repr` is the faster.
     cells: Iterable[str]
-    cells = map(repr, values.tolist()) if values.dtype == np.float64 else values.astype(str)
+    cells = (
+        map(repr, values.tolist()) if values.dtype == np.float64 else values.astype(str).tolist()
+    )
     if not is_axis:  # A gap makes floats of a column of codes, which must still look whole.
         cells = (cell.removesuffix(".0") for cell in cells)
     return [cell.replace(".", ",") for cell in cells] if decimal == "," else list(cells)
