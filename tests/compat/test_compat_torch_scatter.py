@@ -178,7 +178,7 @@ def test_mistakes_are_named():
     with pytest.raises(IndexError, match="dim must be one of src's 1 dimensions, got 1"):
         torch_scatter.scatter(src, index, 1)
     with pytest.raises(IndexError, match="between -1 and 1, got 2"):
-        torch_scatter.scatter(src, index, dim_size=2)
+        torch_scatter.scatter_mean(src, index, dim_size=2)
     with pytest.raises(ValueError, match="at most the 3 rows, got 4"):
         torch_scatter.segment_csr(src, index * 2)
     with pytest.raises(ValueError, match="indptr must be between 0 and 3, got 4"):

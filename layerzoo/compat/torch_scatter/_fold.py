@@ -40,11 +40,12 @@ def put_back(rows: Tensor, src: Tensor, dim: int) -> Tensor:
 
 def total(src: Tensor, index: Tensor, dim: int, count: int) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102
-        if fits_kernels(src, index, dim):
+        # For wider types, torch's atomic additions are as quick, and need no sorting first.
+        if src.element_size() == 2 and fits_kernels(src, index, dim):
             return by_kernels(src, index, dim, count, "sum")
     wide = _widened(src)
     sums = wide.new_zeros(resized(src, dim, count))
-    return sums.scatter_add(dim, broadcast(index.long(), src, dim), wide).to(src.dtype)
+    return sums.scatter_add_(dim, broadcast(index.long(), src, dim), wide).to(src.dtype)
 
 
 def mean(src: Tensor, index: Tensor, dim: int, count: int, rounding: str = "floor") -> Tensor:
