@@ -24,33 +24,30 @@ struct RowSet {
     return std::min(std::bit_ceil<uint64_t>(4 * rows + 16), uint64_t{1} << 32);
   }
 
-  // Of the rows that `has_key`, the lowest stays.
+  // Returns the row that stands for the key: the first to be inserted with it.
   template <typename HasKey>
-  LZ_INLINE void insert(uint32_t hash, int row, const HasKey& has_key) const {
-    for (;; hash += kStep) {
+  LZ_INLINE int insert(uint32_t hash, int row, const HasKey& has_key) const {
+    for (;; ++hash) {
       int* bucket = buckets + (hash & mask);
 #ifdef __CUDA_ARCH__
       const int held = atomicCAS(bucket, -1, row);
-      if (held < 0) return;
-      if (has_key(held)) return void(atomicMin(bucket, row));
 #else
-      if (*bucket < 0) return void(*bucket = row);
-      if (has_key(*bucket)) return void(*bucket = std::min(*bucket, row));
+      const int held = *bucket;
+      if (held < 0) *bucket = row;
 #endif
+      if (held < 0) return row;
+      if (has_key(held)) return held;
     }
   }
 
   // The row that `has_key`, or -1.
   template <typename HasKey>
   LZ_INLINE int find(uint32_t hash, const HasKey& has_key) const {
-    for (;; hash += kStep) {
+    for (;; ++hash) {
       const int held = buckets[hash & mask];
       if (held < 0 || has_key(held)) return held;
     }
   }
-
-  // Odd, so it visits every bucket, and past the runs of eight that callers give to related keys.
-  static constexpr uint32_t kStep = 9;
 };
 
 }  // namespace layerzoo

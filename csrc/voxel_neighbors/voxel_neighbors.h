@@ -4,8 +4,8 @@
 //   query * stride - padding + tap * dilation      or, for the inverse,
 //   (query + padding - tap * dilation) / stride    where that is a whole number.
 //
-// Slots count the taps with the first axis slowest. Rows go into a hash set, and each query then
-// walks its window.
+// Slots count the taps with the first axis slowest. Rows are filed by blocks of 2x2x2 cells in a
+// hash set, so a window of 27 cells takes 8 searches, and one of 125 takes 27.
 #pragma once
 
 #include "common/clouds.h"
@@ -32,7 +32,11 @@ struct VoxelSearch {
   int* index;         // (Q, K)
 };
 
-// A cell of one cloud, as the key of a row.
+// Blocks are two cells long on every axis but the first.
+LZ_INLINE constexpr int block_bits(int axis) { return axis > 0; }
+constexpr int kBlockCells = 1 << (kAxes - 1);
+
+// A cell of one cloud or, as a key of the set, a block.
 struct Site {
   int at[kAxes];
   int cloud, begin, end;  // the cloud, and its rows
@@ -53,30 +57,56 @@ struct Site {
     return site;
   }
 
-  // The eight cells of a 2x2x2 block get adjacent buckets, so a window reads few cache lines.
   LZ_INLINE uint32_t hash() const {
-    const uint32_t block = (cloud + at[0] * 0x632be5abu) * 0x27d4eb2fu +
-                           (at[1] >> 1) * 0x9e3779b1u + (at[2] >> 1) * 0x165667b1u +
-                           (at[3] >> 1) * 0x7feb352du;
-    return mix_bits(block) ^ ((at[1] & 1) << 2 | (at[2] & 1) << 1 | (at[3] & 1));
+    return mix_bits((cloud + at[0] * 0x632be5abu) * 0x27d4eb2fu + at[1] * 0x9e3779b1u +
+                    at[2] * 0x165667b1u + at[3] * 0x7feb352du);
   }
 
-  LZ_INLINE bool is_at(const VoxelSearch& search, int row) const {
+  LZ_INLINE bool holds(const VoxelSearch& search, int row) const {
     if (row < begin || row >= end) return false;
-    const int* last = search.coords + (int64_t{row} + 1) * search.dimensions - 1;
+    const int* past = search.coords + (int64_t{row} + 1) * search.dimensions;
     bool same = true;
-    for (int back = 0; back < kAxes; ++back) {
-      if (back < search.dimensions) same &= last[-back] == at[kAxes - 1 - back];
+    for (int axis = 0; axis < kAxes; ++axis) {
+      if (kAxes - axis > search.dimensions) continue;
+      same &= past[axis - kAxes] >> block_bits(axis) == at[axis];
     }
     return same;
   }
 };
 
-LZ_INLINE void insert_row(const VoxelSearch& search, const RowSet& set, int64_t row) {
-  const Site site = Site::of(search, search.coords, search.clouds, row);
-  if (site.begin == site.end) return;
-  set.insert(site.hash(), row, [&](int other) { return site.is_at(search, other); });
-}
+struct alignas(16) Block {
+  int rows[kBlockCells];  // the lowest in each cell, or -1
+};
+
+struct Blocks {
+  RowSet set;     // has one row of each block,
+  Block* blocks;  // and that row's place here holds it
+
+  // Both lie in one array of this many ints, which start as -1.
+  static int64_t size_for(int64_t rows) { return RowSet::buckets_for(rows) + rows * kBlockCells; }
+
+  Blocks(int* memory, int64_t rows)
+      : set{memory, static_cast<uint32_t>(RowSet::buckets_for(rows) - 1)},
+        blocks(reinterpret_cast<Block*>(memory + RowSet::buckets_for(rows))) {}
+
+  LZ_INLINE void insert(const VoxelSearch& search, int64_t row) const {
+    Site site = Site::of(search, search.coords, search.clouds, row);
+    if (site.begin == site.end) return;
+    int cell = 0;
+    for (int axis = 1; axis < kAxes; ++axis) {
+      cell = 2 * cell + (site.at[axis] & 1);
+      site.at[axis] >>= 1;
+    }
+    const int owner =
+        set.insert(site.hash(), row, [&](int held) { return site.holds(search, held); });
+    unsigned* lowest = reinterpret_cast<unsigned*>(blocks[owner].rows + cell);  // -1 is the highest
+#ifdef __CUDA_ARCH__
+    atomicMin(lowest, static_cast<unsigned>(row));
+#else
+    *lowest = std::min<unsigned>(*lowest, row);
+#endif
+  }
+};
 
 // Whether a cell lies under this tap; if so, `at` is its coordinate.
 LZ_INLINE bool reach(const Axis& axis, bool inverse, int query, int tap, int& at) {
@@ -90,19 +120,49 @@ LZ_INLINE bool reach(const Axis& axis, bool inverse, int query, int tap, int& at
   return at * axis.stride == multiple;
 }
 
-// Calls found(row) for each slot in turn, with -1 for an empty one.
-template <int kAxis = 0, typename Found>
-LZ_INLINE void walk_window(const VoxelSearch& search, const RowSet& set, Site site, bool exists,
-                           const Found& found) {
+// The slot of each cell of a block, as far as the axes walked so far tell; -1 if no tap meets it.
+template <int kCells>
+struct Slots {
+  int of[kCells];
+};
+
+// Writes the rows that one query finds into its `entries`, and leaves the empty slots alone.
+template <int kAxis = 0, int kCells = 1>
+LZ_INLINE void walk_window(const VoxelSearch& search, const Blocks& filed, Site site, int* entries,
+                           const Slots<kCells>& slots = {}) {
   if constexpr (kAxis == kAxes) {
-    found(exists ? set.find(site.hash(), [&](int row) { return site.is_at(search, row); }) : -1);
+    const int owner = filed.set.find(site.hash(), [&](int row) { return site.holds(search, row); });
+    if (owner < 0) return;
+    const Block block = filed.blocks[owner];
+    for (int cell = 0; cell < kBlockCells; ++cell) {
+      if ((slots.of[cell] | block.rows[cell]) >= 0) entries[slots.of[cell]] = block.rows[cell];
+    }
   } else {
+    constexpr int kBits = block_bits(kAxis);
+    const Axis axis = search.window[kAxis];
     const int query = site.at[kAxis];
-    for (int tap = 0; tap < search.window[kAxis].taps; ++tap) {
-      const bool reaches = reach(search.window[kAxis], search.inverse, query, tap, site.at[kAxis]);
-      walk_window<kAxis + 1>(search, set, site, exists && reaches, found);
+    for (int tap = 0;;) {
+      int at = 0, next;
+      while (tap < axis.taps && !reach(axis, search.inverse, query, tap, at)) ++tap;
+      if (tap == axis.taps) return;
+      const int first = tap++;
+      const bool has_next = kBits && tap < axis.taps &&
+                            reach(axis, search.inverse, query, tap, next) && next == (at ^ 1);
+      const int second = has_next ? tap++ : -1;
+      Slots<kCells << kBits> inner;
+      for (int cell = 0; cell < kCells << kBits; ++cell) {
+        const int outer = slots.of[cell >> kBits], own = (cell ^ at) & kBits ? second : first;
+        inner.of[cell] = (outer | own) < 0 ? -1 : outer * axis.taps + own;
+      }
+      site.at[kAxis] = at >> kBits;
+      walk_window<kAxis + 1>(search, filed, site, entries, inner);
     }
   }
+}
+
+LZ_INLINE void find_neighbors(const VoxelSearch& search, const Blocks& filed, int64_t row) {
+  const Site site = Site::of(search, search.query, search.query_clouds, row);
+  if (site.begin < site.end) walk_window(search, filed, site, search.index + row * search.slots);
 }
 
 void voxel_neighbors(const VoxelSearch& search, CpuRuntime& runtime);
