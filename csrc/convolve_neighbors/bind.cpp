@@ -87,6 +87,16 @@ Tensor convolve_and_normalize(Tensor features, Tensor weight, Optional bias, Ten
   return run(call, job, features.scalar_type());
 }
 
+// The gradient of the features over a mirrored table, plus what reaches them by another way.
+Tensor convolve_back_and_add(Tensor grads, Tensor weight, Tensor index, Optional order,
+                             Tensor addend, bool tf32) {
+  Call call(grads);
+  Convolution job = convolution_of(call, grads, weight, {}, index, order, tf32);
+  job.mirrored = true;
+  job.epilogue.residual = call.input(addend, grads.scalar_type(), {job.rows, job.out_channels});
+  return run(call, job, grads.scalar_type());
+}
+
 Tensor correlate(Tensor features, Tensor grads, Tensor index, Optional /*order*/,
                  Optional /*reverse*/, Optional /*links*/, Optional /*reverse_order*/,
                  Optional pairs, bool /*mirrored*/, bool transposed, bool tf32, bool is_wide) {
@@ -124,6 +134,7 @@ Tensor correlate(Tensor features, Tensor grads, Tensor index, Optional /*order*/
 LZ_REGISTER(library) {
   library.impl("convolve_neighbors", TORCH_BOX(&convolve));
   library.impl("convolve_and_normalize", TORCH_BOX(&convolve_and_normalize));
+  library.impl("convolve_back_and_add", TORCH_BOX(&convolve_back_and_add));
   library.impl("correlate_neighbors", TORCH_BOX(&correlate));
 }
 

@@ -212,7 +212,7 @@ void convolve_with(const Convolution& job, CudaRuntime& runtime) {
   const int64_t columns = round_up(job.out_channels, Engine::kColumns);
   const int64_t weight_pieces = job.slots * columns * features.pieces;
   Piece* weights = runtime.scratch<Piece>(weight_pieces + columns);  // and a scale and a shift each
-  const bool is_plain = !epilogue.bias.data && !epilogue.variance.data;
+  const bool is_plain = !epilogue.bias.data && !epilogue.variance.data && !epilogue.residual;
   const Tiling tiling = {
       .rows = static_cast<int>(job.rows),
       .slots = static_cast<int>(job.slots),

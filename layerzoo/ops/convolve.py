@@ -65,7 +65,7 @@ def _over_table(
     prepared = table._prepare(
         goes_back or not transposed, goes_back or transposed, is_recorded and weight.requires_grad
     )
-    return _convolve(features, weight, bias, *prepared, transposed, _allows_tf32(features))
+    return _convolve(features, weight, bias, *prepared, transposed, allows_tf32(features))
 
 
 def convolve_and_normalize(
@@ -98,7 +98,7 @@ def convolve_and_normalize(
         *statistics,
         residual,
         negative_slope,
-        _allows_tf32(features),
+        allows_tf32(features),
     )
 
 
@@ -126,7 +126,7 @@ def _checked(
     return features if features.dtype == dtype else features.to(dtype)
 
 
-def _allows_tf32(features: Tensor) -> bool:
+def allows_tf32(features: Tensor) -> bool:
     return (
         features.dtype == torch.float32
         and features.is_cuda
@@ -230,4 +230,12 @@ _convolve_and_normalize = define(
     fake=lambda features, weight, bias, index, *_: features.new_empty(
         index.shape[0], weight.shape[2]
     ),
+)
+
+convolve_back_and_add = define(
+    "convolve_back_and_add(Tensor grads, Tensor weight, Tensor index, Tensor? order, "
+    "Tensor addend, bool tf32) -> Tensor",
+    library="convolve_neighbors",
+    reference=reference.convolve_back_and_add,
+    fake=lambda grads, weight, index, order, addend, tf32: addend.new_empty(addend.shape),
 )

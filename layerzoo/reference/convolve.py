@@ -75,6 +75,12 @@ def convolve_and_normalize(
     return F.leaky_relu(out, negative_slope).to(features.dtype)
 
 
+def convolve_back_and_add(
+    grads: Tensor, weight: Tensor, index: Tensor, order: Tensor | None, addend: Tensor, tf32: bool
+) -> Tensor:
+    return (_sums(grads, weight.flip(0), None, index, None) + addend).to(grads.dtype)
+
+
 def correlate_neighbors(features: Tensor, grads: Tensor, index: Tensor, *rest: Any) -> Tensor:
     *_, transposed, _, is_wide = rest
     out = widen(features.new_zeros(index.shape[1], features.shape[1], grads.shape[1]))
