@@ -1,4 +1,7 @@
-"""The same as `layerzoo train`. Try `python train.py --help`."""
+"""The same as `layerzoo train`. Try `python train.py --help`.
+
+This is a @hydra.main application; tab completion looks for those words here.
+"""
 
 import sys
 

@@ -30,6 +30,20 @@ def record_call(target: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[s
         return None
 
 
+def record_attributes(instance: Any) -> dict[str, Any] | None:
+    """For an object that keeps each argument of its constructor under the same name."""
+    options = {}
+    for name, parameter in inspect.signature(type(instance)).parameters.items():
+        if hasattr(instance, name):
+            options[name] = getattr(instance, name)
+        elif name not in ("size_average", "reduce"):  # which torch's losses fold into `reduction`
+            parts = [part for part in instance.modules() if hasattr(part, name)]
+            if not parts or parameter.default is parameter.empty:
+                return None
+            options[name] = getattr(parts[0], name)
+    return record_call(type(instance), **options)
+
+
 def records_arguments(cls: Any) -> Any:
     """A class decorator: instances get `recorded_arguments`, from which checkpoints build them."""
     constructor = cls.__init__

@@ -1,13 +1,19 @@
 """Writes that leave either the old file or the new one."""
 
 import contextlib
+import csv
 import errno
+import io
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from layerzoo.errors import UserError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FORMULA = re.compile(r" *(?:[=@\t\r\n]|[-+](?![\d.]*(?:e[-+]?\d+)?$))")
 
 
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
@@ -25,6 +31,18 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe."""
+
+    def cell(value: Any) -> Any:
+        runs = isinstance(value, str) and _FORMULA.match(value)
+        return f"'{value}" if runs else value
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in rows)
+    return text.getvalue()
 
 
 def unwritable(path: Path, error: OSError) -> UserError:

@@ -15,6 +15,7 @@ import torch
 
 PINNED = Path(__file__).with_name("public_api.txt")
 PACKAGES = ["ops", "nn", "models", "interop", "io", "data", "native", "inference"]
+PACKAGES += ["tasks", "callbacks"]
 ADAPTERS = [
     "chamfer",
     "flash_attn",

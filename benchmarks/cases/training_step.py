@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.case import COMPILED, EAGER, Call, Case, Setup
+from layerzoo.callbacks.capture import GraphedGradients, LossFunction
 from layerzoo.models import DGCNN, PointNet2, PointNeXt
 from layerzoo.ops import cross_entropy
-from layerzoo.training.graphs import GraphedGradients, LossFunction
 from tests.support.plain_layers import as_plain
 
 

@@ -1,4 +1,5 @@
-_target_: lightning.pytorch.loggers.TensorBoardLogger
-name: tensorboard
-version: ""
-default_hp_metric: false
+tensorboard:
+  _target_: layerzoo.runner.loggers.TensorBoard
+  name: tensorboard
+  version: ""
+  default_hp_metric: false

@@ -14,5 +14,5 @@ enable_progress_bar: true
 
 # layerzoo's own. The first two act on a GPU only.
 tf32: false
-cuda_graphs: false
+cuda_graphs: auto # for models known to be safe; or true, false
 compile: false # true, or the name of a torch.compile backend

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from layerzoo.aliases import MOVED
 from layerzoo.checkpoint.options import annotation, check_options, named_parameters
 from layerzoo.errors import UserError
 
@@ -52,6 +53,7 @@ def locate(section: str, spec: Mapping[str, Any], trust: Trust = None) -> Callab
     name = spec.get("_target_") if isinstance(spec, Mapping) else None
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
         raise UserError(f"{section} needs a _target_ such as my_module.MyClass, got {name!r}.")
+    name = MOVED.get(name, name)
     trusted = is_trusted(name, trust)
     if not trusted and not (is_trusted(name, ("layerzoo", "torch.nn")) and ".__" not in name):
         raise untrusted(name)
@@ -60,6 +62,8 @@ def locate(section: str, spec: Mapping[str, Any], trust: Trust = None) -> Callab
     try:
         target = _import(name, trusted)
     except (ImportError, AttributeError) as error:
+        if not trusted:
+            raise untrusted(name) from error
         raise UserError(
             f"Can't import {name}, the _target_ of {section}: {error}. Check the spelling; a "
             "module of your own must be installed or lie in the working directory."
@@ -79,18 +83,22 @@ def factory(
     positional: int = 0,
     offered: Mapping[str, Any] | None = None,
     also: Collection[str] = (),
+    later: Collection[str] = (),
     trust: Trust = None,
 ) -> Callable[..., Any]:
     """The target with its options checked and bound.
 
     The caller passes the first `positional` arguments. `offered` values go to the parameters of
-    their names, if the target has them. Keys in `also` are read elsewhere, and left out.
+    their names, if the target has them. Keys in `also` are read elsewhere, and left out. Those in
+    `later` may be missing or null, for the caller to pass; the result's signature shows which.
     """
     target = locate(section, spec, trust)
     parameters = list(named_parameters(target))
     given = {key: value for key, value in (offered or {}).items() if key in parameters}
     options = {k: v for k, v in spec.items() if k not in ("_target_", "_partial_", *also)}
-    supplied = [*parameters[:positional], *given]
+    left_open = [key for key in later if key in options and options[key] is None]
+    options = {key: value for key, value in options.items() if key not in left_open}
+    supplied = [*parameters[:positional], *given, *(key for key in later if key not in options)]
     if spec.get("_partial_"):
         supplied += [name for name in parameters if name not in options]
     check_options(section, target, options, supplied=supplied, also=also)
@@ -109,7 +117,18 @@ def factory(
                 raise UserError(f"{section}.{error}.") from error
             raise UserError(f"{section} ({spec['_target_']}): {error}") from error
 
+    if later:
+        bound = functools.partial(target, **options, **dict.fromkeys(left_open))
+        create.__signature__ = inspect.signature(bound)  # type: ignore[attr-defined]
     return functools.wraps(target, updated=())(create)
+
+
+def build_loss(spec: Spec, num_classes: int, trust: Trust = None) -> Callable[..., Any]:
+    offered = {} if "num_classes" in spec else {"num_classes": num_classes}
+    loss = factory("loss", spec, offered=offered, also=("tasks", "one_hot"), trust=trust)()
+    if not callable(loss):
+        raise UserError(f"{spec['_target_']} must build a module that can be called.")
+    return loss
 
 
 def build_model(model: Spec, layer: Spec | None, trust: Trust = None) -> nn.Module:
@@ -125,7 +144,10 @@ def build_model(model: Spec, layer: Spec | None, trust: Trust = None) -> nn.Modu
         offered["layer"] = factory("layer", layer, positional=3, trust=trust)
     elif parameter is not None and parameter.default is parameter.empty:
         raise UserError(f"{model['_target_']} needs a layer. Add one, such as layer=neighbor_conv.")
-    return factory("model", model, offered=offered, trust=trust)()
+    built = factory("model", model, offered=offered, trust=trust)()
+    if not isinstance(built, nn.Module):
+        raise UserError(f"{model['_target_']} must build a torch.nn.Module.")
+    return built
 
 
 def _import(name: str, trusted: bool) -> Any:

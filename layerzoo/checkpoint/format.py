@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from layerzoo.checkpoint.components import Spec, build_model
+from layerzoo.checkpoint.components import Spec, build_loss, build_model
 from layerzoo.checkpoint.options import check_options
 from layerzoo.errors import UserError
 from layerzoo.storage import write_atomically
@@ -50,7 +50,8 @@ class Checkpoint:
 
     def weights(self, part: str = "model") -> dict[str, Tensor]:
         """The state of the "model" or of the "loss"."""
-        state = self.contents["state_dict"].items()
+        stored = self.contents["state_dict"]
+        state = [(k.replace("._orig_mod.", "."), v) for k, v in stored.items()]  # of torch.compile
         return {k.removeprefix(f"{part}."): v for k, v in state if k.startswith(f"{part}.")}
 
     def restore(self, module: nn.Module, part: str = "model") -> None:
@@ -69,11 +70,19 @@ class Checkpoint:
                 f"{self.path} doesn't say how its model is built. Build it in Python, and hand it "
                 "in: layerzoo.load_model(path, model=MyModel(...))."
             )
-        packages = [trust] if isinstance(trust, str) else list(trust)
         with torch.random.fork_rng(devices=[]):
-            model = build_model(self.description.model, self.description.layer, packages)
+            model = build_model(self.description.model, self.description.layer, _listed(trust))
         self.restore(model)
         return model.eval()
+
+    def loss(self, trust: Collection[str] = ()) -> Any:
+        """The loss that the model was trained with, or None if the checkpoint doesn't say."""
+        if self.description.loss is None:
+            return None
+        loss = build_loss(self.description.loss, len(self.description.class_names), _listed(trust))
+        if isinstance(loss, nn.Module):
+            self.restore(loss, "loss")
+        return loss
 
 
 def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
@@ -121,6 +130,10 @@ def plain(value: Any) -> Any:
         f"A checkpoint holds only tensors and plain values, not a {type(value).__name__}. "
         "Keep it out of state_dict() and of the data source's preprocessing."
     )
+
+
+def _listed(trust: Collection[str]) -> list[str]:
+    return [trust] if isinstance(trust, str) else list(trust)
 
 
 def _load(path: Path) -> Any:

@@ -58,11 +58,9 @@ def describe_model(
     spec = dict(getattr(unwrapped(model), "recorded_arguments", None) or {})
     layer = spec.pop("layer", None)
     names = [str(name) for name in class_names]
-    if task is None:
-        task = spec.get("task", "classification")
-        if not names and task != "reconstruction":
-            names = [str(number) for number in range(spec.get("num_classes", 0))]
-    if names and task in ("classification", "segmentation"):
+    task = task or spec.get("task", "classification")
+    if task in ("classification", "segmentation"):
+        names = names or [str(number) for number in range(spec.get("num_classes", 0))]
         classes = spec.get("num_classes", len(names))
         if classes != len(names):
             raise ValueError(f"class_names has {len(names)} names, for {classes} classes")

@@ -1,11 +1,12 @@
 """The `layerzoo` command. A subcommand's module is imported only when it runs."""
 
 import importlib
+import os
 import sys
 
 from layerzoo import __version__
-from layerzoo.cli.failure import explain
 from layerzoo.errors import UserError, suggest
+from layerzoo.runner.failure import explain
 
 _COMMANDS = {
     "train": "train a model, or sweep over settings",
@@ -37,6 +38,10 @@ def _dispatch(command: str, arguments: list[str]) -> int:
     if command == "--version":
         print(f"layerzoo {__version__}")
         return 0
+    if command in ("-sc", "--shell-completion"):  # Hydra's script calls the bare program
+        line = os.environ.get("COMP_LINE", "")
+        os.environ["COMP_LINE"] = line.replace(" train ", " ", 1)
+        command, arguments = "train", [command, *arguments]
     if command not in _COMMANDS:
         raise UserError(f"Unknown command {command}. {suggest(command, _COMMANDS)}")
     return importlib.import_module(f"layerzoo.cli.{command}").main(arguments)

@@ -5,10 +5,9 @@ import sys
 from pathlib import Path
 
 from layerzoo.errors import UserError
-from layerzoo.storage import write_atomically
-from layerzoo.training import tables
-from layerzoo.training.comparison import compare_runs
-from layerzoo.training.run_folder import RunFolder
+from layerzoo.runner import tables
+from layerzoo.runner.comparison import compare_runs
+from layerzoo.runner.run_folder import RunFolder
 
 
 def main(argv: list[str]) -> int:
@@ -34,14 +33,6 @@ def main(argv: list[str]) -> int:
             print(f"Left out {run.path}: it has not finished.", file=sys.stderr)
     print(tables.FORMATS[options.format](compare_runs(finished)), end="")
     return 0
-
-
-def save_and_print(runs: list[RunFolder], folder: Path) -> None:
-    comparison = compare_runs(runs)
-    print(f"\n{tables.as_text(comparison)}")
-    write_atomically(folder / "comparison.csv", tables.as_csv(comparison))
-    write_atomically(folder / "comparison.md", tables.as_markdown(comparison))
-    print(f"Saved as comparison.csv and comparison.md in {folder}")
 
 
 def _runs_in(folder: Path) -> list[RunFolder]:

@@ -1,21 +1,16 @@
 """`layerzoo train`: one run, a resumed run, or a sweep."""
 
 import argparse
-import dataclasses
-import re
 import textwrap
 from pathlib import Path
 
-from layerzoo.cli import compare
-from layerzoo.cli.config import GROUPS, Catalog
-from layerzoo.cli.failure import Failure, explain
-from layerzoo.cli.launch import launch
-from layerzoo.cli.overrides import Override, parse
 from layerzoo.errors import UserError
-from layerzoo.signals import Stopped
-from layerzoo.training.run_folder import Config, RunFolder
-from layerzoo.training.world import local_ranks
-from layerzoo.training.yaml_files import to_yaml
+from layerzoo.runner import application
+from layerzoo.runner.catalog import GROUPS, Catalog
+from layerzoo.runner.config import composed
+from layerzoo.runner.overrides import rewrite
+from layerzoo.runner.sweep import expand
+from layerzoo.runner.yaml_files import to_yaml
 
 _EXAMPLES = """\
 examples:
@@ -23,29 +18,37 @@ examples:
   layerzoo train data=modelnet40 data.root=DIR layer=edge_conv trainer.max_epochs=20
   layerzoo train experiment=dgcnn_modelnet40 data.root=DIR trainer.devices=4
   layerzoo train -m layer=neighbor_conv,edge_conv seed=1,2,3
+  layerzoo train -m hydra/sweeper=optuna 'optimizer.lr=interval(1e-4,1e-2)' data.val_fraction=0.1
   layerzoo train resume=RUN_DIR
   layerzoo train init_from=CHECKPOINT data=folder data.root=DIR
 
 common keys: seed, output_dir, resume, init_from, data.root, data.batch_size, data.num_points,
-  data.val_fraction, optimizer.lr, trainer.max_epochs, trainer.devices, trainer.precision
+  data.val_fraction, optimizer.lr, trainer.max_epochs, trainer.devices, trainer.precision, monitor
 """
 
 
 def main(argv: list[str]) -> int:
     parser = _parser()
     options = parser.parse_intermixed_args(argv)
-    catalog = Catalog(options.config_dir, options.config_name)
+    catalog = Catalog(options.config_dir)
     if options.help:
         print(parser.format_help(), _groups(catalog), _EXAMPLES, sep="\n", end="")
         return 0
-    jobs = parse(options.overrides, sweep=options.multirun)
-    if options.cfg:
-        print(*(to_yaml(_configure(catalog, job)) for job in jobs), sep="---\n", end="")
-        return 0
-    if options.multirun:
-        return _sweep(catalog, jobs)
-    failure = _train(_configure(catalog, jobs[0]))
-    return failure.report() if failure else 0
+    name = options.config_name.removesuffix(".yaml").removesuffix(".yml")
+    if not catalog.text(name):
+        raise UserError(f"There is no {name}.yaml. Name its folder with --config-dir.")
+    if options.shell_completion:
+        return application.run(catalog, [*options.overrides, f"--config-name={name}", "-sc"])
+    overrides = rewrite(options.overrides, catalog, sweep=options.multirun)
+    if options.cfg == "job" and not options.package:
+        return _print_configs(catalog, expand(overrides) if options.multirun else [overrides], name)
+    flags = [
+        f"--{flag.replace('_', '-')}{'' if value is True else f'={value}'}"
+        for flag in ("config_name", "multirun", "cfg", "package", "resolve", "info", "hydra_help")
+        if (value := name if flag == "config_name" else getattr(options, flag))
+    ]
+    # Hydra writes nothing into a run's folder: ranks would race, and config.yaml says it all.
+    return application.run(catalog, ["hydra.output_subdir=null", *overrides, *flags])
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,10 +61,26 @@ def _parser() -> argparse.ArgumentParser:
     add("overrides", nargs="*", metavar="KEY=VALUE", help="a group's option, or a single setting")
     add("-h", "--help", action="store_true", help="show this text")
     add("-m", "--multirun", action="store_true", help="run every combination of KEY=A,B,...")
-    add("-cd", "--config-dir", type=Path, action="append", default=[], metavar="DIR",
-        help="a folder of your own configs, such as DIR/layer/mine.yaml")  # fmt: skip
+    add("-cd", "--config-dir", "-cp", "--config-path", type=Path, action="append", default=[],
+        metavar="DIR", help="your own configs, such as DIR/layer/mine.yaml")  # fmt: skip
     add("-cn", "--config-name", default="config", metavar="NAME", help="the top-level config file")
-    add("-c", "--cfg", choices=["job"], help="print the config, and don't train")
+    add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, and don't train")
+    add("-p", "--package", help="with --cfg: only this part")
+    add("--resolve", action="store_true", help="with --cfg hydra or all: resolve interpolations")
+    add(
+        "-i",
+        "--info",
+        nargs="?",
+        const="all",
+        metavar="TOPIC",
+        help="Hydra's account of the config",
+    )
+    add("-sc", "--shell-completion", action="store_true", help="with install=bash, zsh or fish")
+    add(
+        "--hydra-help",
+        action="store_true",
+        help="Hydra's own help, with its launchers and sweepers",
+    )
     return parser
 
 
@@ -71,100 +90,11 @@ def _groups(catalog: Catalog) -> str:
     return "groups:\n" + "\n".join(wrapped) + "\n"
 
 
-def _configure(catalog: Catalog, overrides: list[Override]) -> Config:
-    """The config to run. Its `resume` is "auto" if it goes on in `output_dir`, else None."""
-    given = {override.key: override.value for override in overrides}
-    config = catalog.compose(overrides) if given.get("resume") in (None, "auto") else given
-    if config["resume"] in (None, "auto"):
-        if config["resume"] and config["output_dir"] is None:
-            raise UserError("resume=auto looks for a run in output_dir. Add output_dir=DIR.")
-        return config
-    folder = _run_to_resume(Path(config["resume"]).expanduser().absolute())
-    output_dir = Path(given.get("output_dir") or folder.path).expanduser()
-    if output_dir.resolve() != folder.path.resolve():
-        raise UserError(
-            "A resumed run stays in its folder, so leave output_dir out. To start a new run "
-            "from its weights, use init_from=CHECKPOINT."
-        )
-    config = catalog.amend(folder.read_config(), overrides)
-    return {**config, "output_dir": str(folder.path), "resume": "auto"}
-
-
-def _run_to_resume(path: Path) -> RunFolder:
-    if path.match("checkpoints/last.ckpt"):
-        return RunFolder(path.parents[1])
-    if path.is_file():
-        advice = f" To start a new run from this file: init_from={path}"
-        raise UserError(f"resume takes a run folder.{advice if path.suffix == '.ckpt' else ''}")
-    return RunFolder(path)
-
-
-def _train(config: Config, *, isolate: bool = False) -> Failure | None:
-    ranks = local_ranks(config["trainer"])
-    if config["output_dir"] and ranks[0].rank == 0:
-        RunFolder(Path(config["output_dir"])).refuse_if_used(resuming=bool(config["resume"]))
-    dated = config["output_dir"] is None and ranks[0].rank == 0
-    if dated:
-        config = {**config, "output_dir": str(RunFolder.create_dated().path)}
-    try:
-        failure = launch("layerzoo.training.run:train", config, ranks, isolate=isolate)
-    except Stopped as stop:
-        failure = explain(stop)
-    if failure is None or ranks[0].rank > 0:
-        return failure
-    folder = RunFolder(Path(config["output_dir"]))
-    if dated:
-        folder.remove_if_empty()
-    if failure.stopped or (failure.status != 2 and folder.last.exists()):
-        message = f"{failure.message}\n{folder.resume_advice()}"
-        return dataclasses.replace(failure, message=message)
-    return failure
-
-
-def _sweep(catalog: Catalog, jobs: list[list[Override]]) -> int:
-    configs = [catalog.compose(job) for job in jobs]
-    first = dict(configs[0])
-    if first["resume"] and (first["resume"] != "auto" or first["output_dir"] is None):
-        raise UserError("To go on with a sweep, repeat it with resume=auto output_dir=SWEEP_DIR.")
-    for config in configs:
-        ranks = local_ranks(config["trainer"])
-        if len(ranks) < ranks[0].size:
-            raise UserError(
-                "A sweep starts its own ranks, on one node. Run it as a single process with "
-                "trainer.devices=N, not under torchrun or as several SLURM tasks."
-            )
-    parent = Path(first["output_dir"]) if first["output_dir"] else RunFolder.create_dated().path
-    RunFolder(parent).refuse_if_used()
-    folders = [RunFolder(parent / name) for name in _job_names(jobs)]
-    for folder, config in zip(folders, configs, strict=True):
-        config["output_dir"] = str(folder.path)
-        folder.refuse_if_used(resuming=bool(config["resume"]))
-
-    failures: dict[str, Failure] = {}
-    for number, (folder, config) in enumerate(zip(folders, configs, strict=True), start=1):
-        print(f"Job {number} of {len(jobs)}: {folder.path.name}", flush=True)
-        failure = _train(config, isolate=True)
-        if failure and failure.stopped:
-            advice = f"To go on, repeat the command with resume=auto output_dir={parent}"
-            raise Stopped(failure.status - 128, advice)
-        if failure:
-            if failure not in failures.values():  # a mistake that all jobs share is told once
-                failure.report()
-            failures[folder.path.name] = failure
-    if len(failures) < len(jobs):
-        compare.save_and_print([f for f in folders if f.path.name not in failures], parent)
-    elif first["output_dir"] is None:
-        for folder in (*folders, RunFolder(parent)):
-            folder.remove_if_empty()
-    if failures:
-        message = f"{len(failures)} of {len(jobs)} jobs failed: {', '.join(failures)}"
-        return Failure(max(failure.status for failure in failures.values()), message).report()
+def _print_configs(catalog: Catalog, jobs: list[list[str]], name: str) -> int:
+    """As they would run and be stored, which is more than Hydra knows."""
+    texts = []
+    for overrides in jobs:
+        with composed(catalog, overrides, name) as job:
+            texts.append(to_yaml(application.configure(job)))
+    print(*texts, sep="---\n", end="")
     return 0
-
-
-def _job_names(jobs: list[list[Override]]) -> list[str]:
-    """Such as layer-edge_conv_seed-2; numbered where two would be the same."""
-    swept = [i for i, first in enumerate(jobs[0]) if any(job[i] != first for job in jobs)]
-    labels = ("_".join(f"{job[i].key}-{job[i].value}" for i in swept) for job in jobs)
-    names = [re.sub(r"[^\w.-]+", "-", label).strip("-")[-120:] or "run" for label in labels]
-    return [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]

@@ -1,5 +1,6 @@
 """Classification from a folder of point-cloud or mesh files, one object a file."""
 
+import os
 import zipfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -20,7 +21,7 @@ from layerzoo.data.files import (
 )
 from layerzoo.data.folder_layout import EXPECTED, FilesByClass, find_splits
 from layerzoo.data.objects import sample_object
-from layerzoo.data.sets import CloudSet, Splits
+from layerzoo.data.sets import CloudSet, Splits, data_source
 from layerzoo.errors import UserError
 from layerzoo.io.atomic import atomic_write
 from layerzoo.processes import end_with_parent
@@ -28,6 +29,7 @@ from layerzoo.processes import end_with_parent
 _CACHE_VERSION = 2  # Raise it when a file would give another sample.
 
 
+@data_source
 def load_folder(
     root: str | None = None,
     num_points: int = 1024,
@@ -52,9 +54,10 @@ def load_folder(
         samples = _samples(paths, num_points, cache, num_workers)
 
     def cloud_set(classes: FilesByClass) -> CloudSet:
-        points = [samples[path] for files in classes.values() for path in files]
+        members = [path for files in classes.values() for path in files]
         labels = [class_names.index(name) for name, files in classes.items() for _ in files]
-        return CloudSet(np.stack(points), labels)
+        names = [os.path.relpath(path, folder) for path in members]
+        return CloudSet(np.stack([samples[path] for path in members]), labels, names=names)
 
     return Splits(
         train=cloud_set(splits["train"]),

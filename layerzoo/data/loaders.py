@@ -1,5 +1,7 @@
 """Batches for one rank, on its device. Order and randomness follow from the seed and the epoch."""
 
+import functools
+import itertools
 import math
 import signal
 import sys
@@ -10,24 +12,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from layerzoo.data.augment import Augmentation
-from layerzoo.data.sets import (
-    Batch,
-    CloudSet,
-    EvaluationSamples,
-    Samples,
-    StreamedSet,
-    as_batch,
-    check_values,
-)
+from layerzoo.data.batches import AnyBatch, collate, pack
+from layerzoo.data.sets import CloudSet, Samples, StreamedSet
 from layerzoo.errors import UserError
 
 # Clouds in memory are gathered and augmented this many points at a time, so that a step launches
 # no kernel for its data.
 _POINTS_AT_ONCE = 2**20
 _ORDER, _AUGMENTATION, _SAMPLE, TORCH_RANDOMNESS = range(4)
+
+BatchTransform = Callable[[Any, torch.Generator], Any]
+_Prepare = Callable[[Any], Any]
 
 
 def derive_seed(*key: int) -> int:
@@ -47,13 +44,11 @@ class Feed:
     num_workers: int = 0
     rank: int = 0
     world_size: int = 1
-
-
-class Share:
-    """One rank's part of an evaluation step, wrapped so that Lightning and DDP leave it alone."""
-
-    def __init__(self, item: Any) -> None:
-        self.item = item
+    packed: bool = False
+    joins_batches: bool = True
+    """Whether the transforms may get several batches as one."""
+    takes_none: bool = True
+    """Whether the module's evaluation steps skip a batch that is None."""
 
 
 class TrainingBatches:
@@ -63,12 +58,12 @@ class TrainingBatches:
         self,
         samples: Samples,
         feed: Feed,
-        augmentation: Augmentation,
+        transform: BatchTransform,
         seed: int,
         current_epoch: Callable[[], int],
     ) -> None:
         self._reader = _reader(samples, feed)
-        self._count, self._feed, self._augmentation = len(samples), feed, augmentation
+        self._count, self._feed, self._transform = len(samples), feed, transform
         self._seed, self._current_epoch = seed, current_epoch
         # A set smaller than one batch still gives a step, with the two rows that BatchNorm needs.
         self._size = min(self._reader.batch_size, max(2, self._count // feed.world_size))
@@ -76,61 +71,101 @@ class TrainingBatches:
     def __len__(self) -> int:
         return max(1, self._count // (self._size * self._feed.world_size))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[AnyBatch]:
         feed, seed, epoch = self._feed, self._seed, self._current_epoch()
         order = np.random.default_rng([_ORDER, seed, epoch]).permutation(self._count)
         mine = np.resize(order, (len(self), feed.world_size, self._size))[:, feed.rank]
-        generator = torch.Generator(feed.device)
-        generator.manual_seed(derive_seed(_AUGMENTATION, seed, epoch, feed.rank))
-        for clouds in self._reader.read(list(mine), (_SAMPLE, seed, epoch)):
-            clouds = self._augmentation(clouds, generator)
-            for start in range(0, len(clouds.points), self._size):
-                yield clouds.rows(slice(start, start + self._size))
+        transform = _seeded(self._transform, feed, seed, epoch)
+        yield from self._reader.read(list(mine), (_SAMPLE, seed, epoch), transform)
 
 
 class EvaluationBatches:
     """Every sample once, on one rank.
 
     Whole batches are dealt out, so they are the same on any number of ranks. A rank left short
-    gets None, to stay in step with the others.
+    stays in step with the others: it gets None, or unless `feed.takes_none` a batch again.
     """
 
-    def __init__(self, samples: EvaluationSamples, feed: Feed) -> None:
+    def __init__(self, samples: Samples | Sequence[Any], feed: Feed) -> None:
         self._source = _reader(samples, feed) if isinstance(samples, Samples) else samples
         size = 1 if isinstance(self._source, Sequence) else self._source.batch_size
         batches = np.split(np.arange(len(samples)), range(size, len(samples), size))
-        self._mine = batches[feed.rank :: feed.world_size]
         self._steps = math.ceil(len(batches) / feed.world_size)
+        self._mine = batches[feed.rank :: feed.world_size]
+        if not feed.takes_none:
+            self._mine += batches[-1:] * (self._steps - len(self._mine))
 
     def __len__(self) -> int:
         return self._steps
 
-    def __iter__(self) -> Iterator[Share]:
-        source = self._source
-        if isinstance(source, Sequence):
-            yield from (Share(source[int(rows[0])]) for rows in self._mine)
+    def __iter__(self) -> Iterator[Any]:
+        if isinstance(self._source, Sequence):
+            yield from (self._source[int(rows[0])] for rows in self._mine)
         else:
-            for clouds in source.read(self._mine, (_SAMPLE,)):
-                for start in range(0, len(clouds.points), source.batch_size):
-                    yield Share(clouds.rows(slice(start, start + source.batch_size)))
-        yield from [Share(None)] * (self._steps - len(self._mine))
+            yield from self._source.read(self._mine, (_SAMPLE,), lambda batch: batch)
+        yield from [None] * (self._steps - len(self._mine))
+
+
+class IteratedBatches:
+    """An IterableDataset in its own order. Every rank reads all of it, and keeps its share."""
+
+    def __init__(
+        self,
+        samples: IterableDataset,
+        feed: Feed,
+        training: tuple[BatchTransform, int, Callable[[], int]] | None = None,
+    ) -> None:
+        self._feed, self._training = feed, training
+        self._loader = DataLoader(
+            samples,
+            feed.batch_size,
+            drop_last=training is not None,
+            num_workers=feed.num_workers,
+            collate_fn=functools.partial(collate, num_classes=feed.num_classes, packed=feed.packed),
+        )
+
+    def __iter__(self) -> Iterator[AnyBatch | None]:
+        feed, batches, transform = self._feed, iter(self._loader), None
+        if self._training:
+            unseeded, seed, current_epoch = self._training
+            transform = _seeded(unseeded, feed, seed, current_epoch())
+        while turn := list(itertools.islice(batches, feed.world_size)):
+            batch = turn[feed.rank % len(turn)].to(feed.device)
+            if not transform:
+                yield None if feed.rank >= len(turn) and feed.takes_none else batch
+            elif len(turn) == feed.world_size:
+                yield transform(batch)
+
+
+def _seeded(transform: BatchTransform, feed: Feed, seed: int, epoch: int) -> _Prepare:
+    generator = torch.Generator(feed.device)
+    generator.manual_seed(derive_seed(_AUGMENTATION, seed, epoch, feed.rank))
+    return lambda batch: transform(batch, generator)
 
 
 class _MemoryReader:
     def __init__(self, samples: CloudSet, feed: Feed) -> None:
-        self.batch_size, self._device, self._clouds = feed.batch_size, feed.device, samples.clouds
+        self.batch_size, self._feed, self._clouds = feed.batch_size, feed, samples.clouds
         size = sum(part.nbytes for part in samples.clouds if part is not None)
         if feed.device.type != "cuda" or size < torch.cuda.mem_get_info(feed.device)[0] // 4:
             self._clouds = samples.clouds.to(feed.device)
 
-    def read(self, batches: list[np.ndarray], key: tuple[int, ...]) -> Iterator[Batch]:
-        """The clouds of `batches` in order, several batches joined."""
-        if batches:
-            points = self._clouds.points
-            rows = torch.from_numpy(np.concatenate(batches)).to(points.device)
-            size = len(batches[0])
-            for part in rows.split(size * max(1, _POINTS_AT_ONCE // (size * points.shape[1]))):
-                yield self._clouds.rows(part).to(self._device)
+    def read(
+        self, batches: list[np.ndarray], key: tuple[int, ...], prepare: _Prepare
+    ) -> Iterator[AnyBatch]:
+        if not batches:
+            return
+        feed, points, size = self._feed, self._clouds.points, len(batches[0])
+        rows = torch.from_numpy(np.concatenate(batches)).to(points.device)
+        if feed.packed or not feed.joins_batches:
+            for part in rows.split(size):
+                clouds = self._clouds.rows(part).to(feed.device)
+                yield prepare(pack(clouds) if feed.packed else clouds)
+            return
+        for part in rows.split(size * max(1, _POINTS_AT_ONCE // (size * points.shape[1]))):
+            clouds = prepare(self._clouds.rows(part).to(feed.device))
+            for start in range(0, len(part), size):
+                yield clouds.rows(slice(start, start + size))
 
 
 _Request = tuple[tuple[int, ...], list[int]]
@@ -142,7 +177,7 @@ class _StreamReader:
         self._requests: list[_Request] = []
         workers = feed.num_workers
         self._loader = DataLoader(
-            _StreamedBatches(samples, feed.num_classes),
+            _StreamedBatches(samples, feed.num_classes, feed.packed),
             batch_size=None,
             sampler=self._requests,
             num_workers=workers,
@@ -159,35 +194,27 @@ class _StreamReader:
         if (iterator := getattr(self._loader, "_iterator", None)) is not None:
             iterator._shutdown_workers()
 
-    def read(self, batches: list[np.ndarray], key: tuple[int, ...]) -> Iterator[Batch]:
-        """The clouds of `batches` in order, a batch at a time."""
+    def read(
+        self, batches: list[np.ndarray], key: tuple[int, ...], prepare: _Prepare
+    ) -> Iterator[AnyBatch]:
         self._requests[:] = [(key, rows.tolist()) for rows in batches]
         for batch in self._loader if batches else ():
             if isinstance(batch, UserError):
                 raise batch
-            yield batch.to(self._device)
+            yield prepare(batch.to(self._device))
 
 
 class _StreamedBatches(Dataset):
-    def __init__(self, samples: StreamedSet, num_classes: int) -> None:
-        self._samples, self._num_classes = samples, num_classes
+    def __init__(self, samples: StreamedSet, num_classes: int, packed: bool) -> None:
+        self._samples, self._num_classes, self._packed = samples, num_classes, packed
 
-    def __getitem__(self, request: _Request) -> Batch | UserError:
+    def __getitem__(self, request: _Request) -> AnyBatch | UserError:
         key, indices = request
         try:
             drawn = [self._samples.sample(i, np.random.default_rng([*key, i])) for i in indices]
-            sizes = {len(sample[0]) for sample in drawn}
-            if len(sizes) > 1:
-                raise UserError(
-                    f"The clouds of a batch must be of one size, got {min(sizes)} and {max(sizes)} "
-                    "points. Sample or pad them to data.num_points."
-                )
-            columns = (c for c in zip(*drawn, strict=True) if c[0] is not None)
-            batch = as_batch(*(np.stack(column) for column in columns))
-            check_values(batch, self._num_classes, "A sample")
+            return collate(drawn, self._num_classes, packed=self._packed)
         except UserError as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
-        return batch
 
 
 def _reader(samples: Samples, feed: Feed) -> _MemoryReader | _StreamReader:

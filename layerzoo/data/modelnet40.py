@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 import h5py
 import numpy as np
 
-from layerzoo.data.sets import CloudSet, Splits, as_batch, check_values
+from layerzoo.data.sets import CloudSet, Splits, as_batch, check_values, data_source
 from layerzoo.errors import UserError
 from layerzoo.text import read_text
 
@@ -25,6 +25,7 @@ _EXPECTED = (
 )
 
 
+@data_source
 def load_modelnet40(
     root: str | None = None, num_points: int = 1024, test_only: bool = False
 ) -> Splits:

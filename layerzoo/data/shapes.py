@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from layerzoo.data.sets import CloudSet, Splits
+from layerzoo.data.sets import CloudSet, Splits, data_source
 from layerzoo.errors import UserError
 
 Random = np.random.Generator
 
 
+@data_source
 def load_shapes(
     num_points: int = 128, train_size: int = 1280, test_size: int = 500, noise: float = 0.01
 ) -> Splits:

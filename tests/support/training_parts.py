@@ -31,7 +31,10 @@ class PointMlp(nn.Module):
             self.steps += 1
             points = self._observe(points)
         hidden = self.norm(self.lift(points).flatten(0, 1)).relu()
-        return self.head(self.dropout(hidden.unflatten(0, points.shape[:2]).mean(dim=1)))
+        logits = self.head(self.dropout(hidden.unflatten(0, points.shape[:2]).mean(dim=1)))
+        if self.fault == "infinite_once" and self.training and self.steps == self.fault_step:
+            return {"output": logits, "loss": torch.tensor(torch.inf)}
+        return logits
 
     def _observe(self, points):
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0

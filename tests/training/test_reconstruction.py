@@ -4,9 +4,9 @@ import torch
 from support.cli import TINY_SHAPES, refusal, train
 
 from layerzoo import load_model
+from layerzoo.callbacks.previews import Gallery
 from layerzoo.models import DGCNN, PointNet2, PointNeXt, Stack
-from layerzoo.training.gallery import Gallery
-from layerzoo.training.reconstruction import f_score
+from layerzoo.tasks.reconstruction import f_score
 
 TINY = ("experiment=autoencoder", *TINY_SHAPES, "model.widths=[8]", "model.embedding=16")
 

@@ -8,9 +8,8 @@ from support.cli import TINY_SHAPES, refusal, run_cli, train
 from support.runs import TRAIN_PY, finish, start
 
 from layerzoo.checkpoint.components import locate
-from layerzoo.cli.config import GROUPS, Catalog
-from layerzoo.cli.overrides import parse
-from layerzoo.training.yaml_files import read_yaml, to_yaml
+from layerzoo.runner.catalog import GROUPS, Catalog
+from layerzoo.runner.yaml_files import read_yaml, to_yaml
 
 EVERY_OPTION = [(group, name) for group in GROUPS for name in Catalog().options(group)]
 
@@ -103,8 +102,10 @@ def test_values_replace_and_interpolate():
 
 
 def test_sweeps_expand_as_in_hydra():
-    jobs = parse(["seed=range(1,3)", "model.widths=[8,8],[16]", "data.root=a,b"], sweep=True)
-    assert len(jobs) == 8 and [override.value for override in jobs[-1]] == [2, [16], "b"]
+    sweep = "-m", "seed=range(1,3)", "model.widths=[8,8],[16]", "data.root=/a,/b"
+    *others, last = yaml.safe_load_all(run_cli("train", "--cfg", "job", *sweep).out)
+    assert len(others) == 7
+    assert (last["seed"], last["model"]["widths"], last["data"]["root"]) == (2, [16], "/b")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -79,7 +79,7 @@ def test_batches_deal_each_sample_once(device, monkeypatch, count, ranks):
     for samples, read in ((numbered(count), numbers), (range(count), lambda item: [item])):
         shares = [list(EvaluationBatches(samples, feed)) for feed in feeds]
         assert {len(share) for share in shares} == {len(EvaluationBatches(samples, feeds[0]))}
-        items = [step.item for share in shares for step in share if step.item is not None]
+        items = [step for share in shares for step in share if step is not None]
         assert sorted(n for item in items for n in read(item)) == list(range(count))
 
     def epoch(number):
@@ -104,7 +104,7 @@ def test_validation_is_held_out_in_proportion():
     [
         ((np.zeros((2, 3, 5)), [0, 1]), r"\(clouds, points, 3\)"),
         ((np.zeros((2, 5, 3)), [0]), "labels must have shape"),
-        ((np.zeros((2, 5, 3)), [0, 0.5]), "whole numbers"),
+        ((np.zeros((2, 5, 3)), np.zeros((2, 4), int)), "labels must have shape"),
         ((np.zeros((2, 5, 3)), [0, 1], np.zeros((2, 4, 1))), "features must have shape"),
     ],
 )

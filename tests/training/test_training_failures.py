@@ -8,7 +8,7 @@ import torch
 from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import TINY, history, weights
 
-from layerzoo.training.report import Display
+from layerzoo.runner.display import Display
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import torch
 from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import TINY, assert_same_weights, history, weights
 
-from layerzoo.training.graphs import GraphedGradients, GraphedLoss
+from layerzoo.callbacks.capture import GraphedGradients, GraphedLoss
 
 pytestmark = pytest.mark.cuda
 GPU = "trainer.accelerator=gpu"
@@ -46,7 +46,7 @@ def test_graphs_change_no_weight(tmp_path, model, batches):
     run = *model, GPU, "trainer.max_epochs=2", "trainer.deterministic=true", "optimizer=sgd"
     run = *run, f"trainer.accumulate_grad_batches={batches}", "data.val_fraction=0.2"
     run = *run, "trainer.gradient_clip_val=0.5"
-    train(tmp_path / "eager", *run)
+    train(tmp_path / "eager", *run, "trainer.cuda_graphs=false")
     train(tmp_path / "graphed", *run, "trainer.cuda_graphs=true")
     torch.testing.assert_close(weights(tmp_path / "eager"), weights(tmp_path / "graphed"))
 

@@ -9,6 +9,7 @@ import socket
 import statistics
 import subprocess
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from support.training_parts import load_blobs
 import layerzoo
 from layerzoo.data.holdout import hold_out
 from layerzoo.errors import UserError
-from layerzoo.training.world import World, local_ranks
+from layerzoo.runner.world import World, local_ranks
 
 NO_AUGMENTATION = "data.augment.jitter=0", "data.augment.shuffle=false"
 # With SGD, equal weights after each step mean equal gradients.
@@ -279,18 +280,27 @@ def test_an_interrupt_during_the_imports_gets_one_message(tmp_path):
     assert finish(process, 130)[1] == "Stopped by SIGINT.\nNo epoch had finished.\n"
 
 
+def ranks_under(trainer, env):
+    with mock.patch.dict(os.environ, env):
+        return local_ranks(trainer)
+
+
 def test_ranks_follow_the_launchers_variables():
     trainer = {"devices": 2, "num_nodes": 1, "accelerator": "cpu"}
     slurm = {"SLURM_NTASKS": "2", "SLURM_NNODES": "2", "SLURM_PROCID": "1", "SLURM_JOB_ID": "42"}
-    slurm["SLURM_NODELIST"] = "gpu[03-05,09],other"
-    assert local_ranks(trainer, slurm) == [World(2 + i, 4, i, 2, "gpu03", 15042) for i in (0, 1)]
-    assert [w.size for w in local_ranks(trainer, {**slurm, "SLURM_JOB_NAME": "bash"})] == [2, 2]
+    slurm |= {"SLURM_NODELIST": "gpu[03-05,09],other", "SLURM_LOCALID": "0"}
+    assert ranks_under(trainer, slurm) == [World(2 + i, 4, i, 2, "gpu03", 15042) for i in (0, 1)]
+    assert [w.size for w in ranks_under(trainer, {**slurm, "SLURM_JOB_NAME": "bash"})] == [2, 2]
+    in_salloc = {"SLURM_JOB_NAME": "interactive", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_ID": "1"}
+    assert ranks_under(trainer, slurm | in_salloc) == [World(1, 4, 0, 2, "gpu03", 16039)]
+    with pytest.raises(UserError, match="spread evenly"):
+        ranks_under(trainer, slurm | in_salloc | {"SLURM_STEP_TASKS_PER_NODE": "3,1"})
 
     torchrun = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
     torchrun |= {"MASTER_ADDR": "first", "MASTER_PORT": "1234"}
-    assert local_ranks({**trainer, "devices": 1}, torchrun) == [World(5, 8, 1, 4, "first", 1234)]
+    assert ranks_under({**trainer, "devices": 1}, torchrun) == [World(5, 8, 1, 4, "first", 1234)]
     with pytest.raises(UserError, match="torchrun started 4"):
-        local_ranks(trainer, torchrun)
+        ranks_under(trainer, torchrun)
 
 
 @pytest.mark.cuda

@@ -12,7 +12,7 @@ from layerzoo.checkpoint import read_checkpoint
 from layerzoo.data.shapes import load_shapes
 
 
-def test_default_run_learns_and_fills_its_folder(tmp_path, monkeypatch):
+def test_default_run_learns_and_fills_its_folder(tmp_path, monkeypatch, pictures):
     monkeypatch.chdir(tmp_path)
     small = "data.train_size=320", "data.test_size=50", "data.num_points=64", "data.batch_size=16"
     outcome = run_cli("train", "trainer.accelerator=cpu", "trainer.max_epochs=3", *small)
@@ -26,6 +26,9 @@ def test_default_run_learns_and_fills_its_folder(tmp_path, monkeypatch):
         "curves.png",
         "result.json",
         "checkpoints/last.ckpt",
+        "test_predictions.csv",
+        "confusion.csv",
+        "confusion.png",
     }
 
     result = json.loads((folder / "result.json").read_text())

@@ -1,0 +1,3 @@
+ema:
+  _target_: layerzoo.callbacks.EMA
+  decay: 0.999

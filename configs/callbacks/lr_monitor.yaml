@@ -1,0 +1,2 @@
+lr_monitor:
+  _target_: lightning.pytorch.callbacks.LearningRateMonitor

@@ -1,0 +1,77 @@
+"""Notices a loss or weights that are no longer finite."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from layerzoo.errors import UserError
+
+_STEPS_IN_A_ROW = 20  # a loss scaler recovers from a few
+
+
+class Diverged(UserError):
+    pass
+
+
+class StopOnDivergence(Callback):
+    """Raises before a checkpoint can hold weights that are not finite, or when no loss is.
+
+    Single steps without a finite loss are counted, said and logged as `train/non_finite_steps`.
+    It waits for the device only every `log_every_n_steps` steps.
+    """
+
+    def __init__(self) -> None:
+        self._unread: list[Tensor] = []
+        self._steps = self._bad = self._in_a_row = 0
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any
+    ) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, Tensor):
+            self._unread.append(loss.detach())
+            if len(self._unread) == trainer.log_every_n_steps:
+                self._read(trainer)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            _check_weights(trainer, module)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._read(trainer)
+        counts = torch.tensor([self._steps, self._bad], device=module.device)
+        steps, bad = trainer.strategy.reduce(counts, reduce_op="sum").tolist()
+        self._steps = self._bad = 0
+        if steps and bad == steps:
+            raise _diverged(trainer)
+        _check_weights(trainer, module)
+        module.log("train/non_finite_steps", float(bad), sync_dist=True)
+        if bad:
+            module.print(f"note: the loss was NaN or infinite in {bad} of {steps} steps")
+
+    def _read(self, trainer: Trainer) -> None:
+        if self._unread:
+            finite = torch.stack(self._unread).isfinite().flatten().tolist()
+            self._unread.clear()
+            self._steps, self._bad = self._steps + len(finite), self._bad + finite.count(False)
+            self._in_a_row = 0 if any(finite) else self._in_a_row + len(finite)
+            if self._in_a_row >= _STEPS_IN_A_ROW:
+                raise _diverged(trainer)
+
+
+def _check_weights(trainer: Trainer, module: LightningModule) -> None:
+    tensors = (t for t in module.state_dict().values() if isinstance(t, Tensor))
+    weights = [tensor.flatten() for tensor in tensors if tensor.is_floating_point()]
+    if weights and not torch.cat(weights).isfinite().all():
+        raise _diverged(trainer)
+
+
+def _diverged(trainer: Trainer) -> Diverged:
+    return Diverged(
+        f"Training diverged in epoch {trainer.current_epoch + 1}: the loss or the weights are "
+        "NaN or infinite. Lower optimizer.lr, set trainer.gradient_clip_val=1, or use "
+        "trainer.precision=32-true."
+    )

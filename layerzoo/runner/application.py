@@ -1,0 +1,167 @@
+"""The Hydra application: its parser, sweeper and launcher run `job`."""
+
+import argparse
+import contextlib
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, read_write
+
+from layerzoo.errors import UserError
+from layerzoo.runner import resuming, sweep
+from layerzoo.runner.catalog import GROUPS, Catalog
+from layerzoo.runner.config import amend, composition_errors, given_overrides, settle
+from layerzoo.runner.failure import Failure, explain
+from layerzoo.runner.launch import launch
+from layerzoo.runner.run_folder import Config, RunFolder
+from layerzoo.runner.world import local_ranks
+from layerzoo.signals import Stopped
+
+
+def run(catalog: Catalog, arguments: list[str]) -> int:
+    """`arguments` are in Hydra's form. Returns the exit status."""
+    with (
+        _as_program(arguments),
+        catalog.searched(),
+        sweep.concluded() as outcome,
+        composition_errors(),
+    ):
+        hydra.main(config_path=None, config_name="config", version_base="1.3")(job)()
+    return outcome.status
+
+
+def job(composed: DictConfig) -> float | None:
+    """Train and test. Returns the best value of the monitored score, where there is one."""
+    node = HydraConfig.get()
+    if node.runtime.cwd not in sys.path:  # for the user's own modules, after hydra.job.chdir too
+        sys.path.append(node.runtime.cwd)
+    if node.mode == RunMode.MULTIRUN:
+        return _job_of_a_sweep(composed, sweep.Plan.of(node))
+    try:
+        config = configure(composed)
+        if not config["output_dir"] and node.run.dir != ".":
+            config = configure(composed, node.runtime.output_dir)
+        failure = _train(composed, config)
+    except Exception as error:
+        failure = explain(error)
+    if failure:
+        raise SystemExit(failure.report())  # Hydra would add a message of its own to an Exception
+    return _score(HydraConfig.get().runtime.output_dir)
+
+
+def configure(composed: DictConfig, output_dir: str | None = None) -> Config:
+    """The config to run. Its `resume` is "auto" if it goes on in `output_dir`, else None."""
+    config, overrides = settle(composed, output_dir), given_overrides()
+    if config["resume"] not in (None, "auto"):
+        folder = _run_to_resume(Path(config["resume"]))
+        if config["output_dir"] and Path(config["output_dir"]).resolve() != folder.path.resolve():
+            raise UserError(
+                "A resumed run stays in its folder, so leave output_dir out. To start a new run "
+                "from its weights, use init_from=CHECKPOINT."
+            )
+        config = amend(folder.read_config(), config, overrides)
+        return {**config, "output_dir": str(folder.path), "resume": "auto"}
+    if config["resume"] and config["output_dir"] is None and HydraConfig.get().run.dir == ".":
+        raise UserError("resume=auto looks for a run in output_dir. Add output_dir=DIR.")
+    return config
+
+
+def _train(
+    composed: DictConfig, config: Config, *, isolate: bool = False, mode: str | None = None
+) -> Failure | None:
+    ranks = local_ranks(config["trainer"])
+    is_first, dated = ranks[0].rank == 0, config["output_dir"] is None
+    if dated and not is_first:  # it hears of the folder from rank 0
+        return launch("layerzoo.runner.run:train", (config, mode), ranks)
+    folder = RunFolder.create_dated() if dated else RunFolder(Path(config["output_dir"]))
+    try:
+        with read_write(runtime := HydraConfig.get().runtime):
+            runtime.output_dir = str(folder.path).replace("${", "\\${")
+        config = configure(composed, str(folder.path))  # again, for what refers to the folder
+        if is_first:
+            folder.refuse_if_used(resuming=bool(config["resume"]))
+        if config["resume"] and folder.last.exists() and folder.config.exists():
+            _keep_stored_settings(folder, config, says=is_first)
+        failure = launch("layerzoo.runner.run:train", (config, mode), ranks, isolate=isolate)
+    except Stopped as stop:
+        failure = explain(stop)
+    finally:
+        if dated:
+            folder.remove_if_empty()
+    if failure and is_first and (failure.stopped or (failure.status != 2 and folder.last.exists())):
+        return dataclasses.replace(failure, message=f"{failure.message}\n{folder.resume_advice()}")
+    return failure
+
+
+def _keep_stored_settings(folder: RunFolder, config: Config, *, says: bool) -> None:
+    """A default that has changed since the run began doesn't reach it."""
+    stored = folder.read_config()
+    given = [
+        override
+        for override in given_overrides()
+        if override.key not in GROUPS
+        or stored["choices"].get(override.key) != config["choices"].get(override.key)
+    ]
+    if any(override.key == "experiment" for override in given):
+        return
+    kept = resuming.keep_fixed_settings(stored, config, lambda k: any(o.covers(k) for o in given))
+    for group in {key.partition(".")[0] for key in kept} & stored["choices"].keys():
+        config["choices"][group] = stored["choices"][group]
+    if kept and says:
+        print(f"note: the run keeps its own {', '.join(kept)}", file=sys.stderr)
+
+
+def _job_of_a_sweep(composed: DictConfig, plan: sweep.Plan) -> float | None:
+    node = HydraConfig.get()
+    folder = plan.folder_of(node)
+    print(f"Job {plan.place_of(node)}: {folder.name}", flush=True)
+    try:
+        config = configure(composed, str(folder))
+        failure = _train(composed, config, isolate=plan.shares_a_process, mode=plan.mode)
+    except Exception as error:
+        failure = explain(error)
+    if failure and failure.stopped:
+        advice = f"To go on, repeat the command with resume=auto output_dir={plan.folder}"
+        raise Stopped(failure.status - 128, advice)
+    plan.record(node, failure)
+    if failure and plan.mode:  # a sweeper that optimises counts its failed trials
+        raise sweep.JobFailed(folder.name)
+    score = None if failure else _score(str(folder))
+    return math.nan if score is None and plan.mode else score
+
+
+def _score(folder: str) -> float | None:
+    return (RunFolder(Path(folder)).read_result() or {}).get("score")
+
+
+def _run_to_resume(path: Path) -> RunFolder:
+    if path.match("checkpoints/last.ckpt"):
+        return RunFolder(path.parents[1])
+    if path.is_file():
+        advice = f" To start a new run from this file: init_from={path}"
+        raise UserError(f"resume takes a run folder.{advice if path.suffix == '.ckpt' else ''}")
+    return RunFolder(path)
+
+
+@contextlib.contextmanager
+def _as_program(arguments: list[str]) -> Iterator[None]:
+    """Hydra reads `sys.argv`, and hands its errors on only if a variable says so."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = [sys.argv[0], *arguments]
+        if "HYDRA_FULL_ERROR" not in os.environ:
+            stack.callback(os.environ.pop, "HYDRA_FULL_ERROR", None)
+        os.environ["HYDRA_FULL_ERROR"] = "1"
+        if sys.version_info >= (3, 14):  # argparse rejects the lazy help of Hydra's -sc
+            parser: Any = argparse.ArgumentParser
+            stack.callback(setattr, parser, "_check_help", parser._check_help)
+            parser._check_help = lambda self, action: None
+        yield

@@ -1,0 +1,106 @@
+"""What a person sees of a run: progress, a line for each epoch and the closing summary."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from layerzoo.callbacks.curves import numbers
+
+_SECONDS_BETWEEN_FRAMES = 0.25
+
+
+class Display(Callback):
+    """Lines of text anywhere, and on a terminal a progress bar.
+
+    Lightning's bars wait for the device in every step, and their thread competes with it.
+    """
+
+    def __init__(self, *, silent: bool, bar: bool) -> None:
+        self._silent, self._console = silent, Console()
+        self._draws = bar and not silent and self._console.is_terminal
+        self._bar: Progress | None = None
+        self._drawn = 0.0
+
+    def say(self, text: str) -> None:
+        if not self._silent:
+            print(text, flush=True)
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._begin(f"Epoch {_epoch_of(trainer)}", trainer.num_training_batches)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, dict) else None
+        scale = trainer.accumulate_grad_batches
+        self._advance(lambda: "" if loss is None else f"loss {loss * scale:.4f}")
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.close()
+
+    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._begin("Testing", sum(trainer.num_test_batches))
+
+    def on_test_batch_end(self, *_: Any, **__: Any) -> None:
+        self._advance(str)
+
+    def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def _begin(self, title: str, steps: float) -> None:
+        if self._draws:
+            columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
+            self._bar = Progress(
+                title, *columns, console=self._console, auto_refresh=False, transient=True
+            )
+            self._bar.add_task("", total=None if math.isinf(steps) else steps)
+            self._bar.start()
+
+    def _advance(self, note: Callable[[], str]) -> None:
+        if self._bar:
+            [task] = self._bar.task_ids
+            self._bar.advance(task)
+            if time.monotonic() - self._drawn > _SECONDS_BETWEEN_FRAMES:
+                self._bar.update(task, description=note(), refresh=True)
+                self._drawn = time.monotonic()
+
+
+def epoch_line(trainer: Trainer, row: dict[str, float], shown: list[str]) -> str:
+    names = (f"{part}_{name}" for part in ("train", "val") for name in shown)
+    figures = (f"{name.replace('_', ' ')} {_short(row[name])}" for name in names if name in row)
+    return f"Epoch {_epoch_of(trainer)}  {'  '.join(figures)}  {row['epoch_time_s']:.1f} s"
+
+
+def summary(result: dict[str, Any]) -> str:
+    lines = {
+        f"{part} {name.replace('_', ' ')}": _short(value)
+        for part in ("val", "test")
+        for name, value in numbers(result.get(part, {})).items()
+    }
+    lines["checkpoint"] = result["checkpoint"] or "none"
+    lines["parameters"] = f"{result['parameters']:,}"
+    lines["backend"] = result["backend"]
+    if result.get("step_time_ms") is not None:
+        lines["step time"] = f"{result['step_time_ms']:.2f} ms"
+        lines["peak memory"] = f"{result['peak_memory_mb']:.0f} MB"
+    width = max(map(len, lines))
+    return "\n".join(f"  {name:<{width}}  {value}" for name, value in lines.items())
+
+
+def _epoch_of(trainer: Trainer) -> str:
+    total = f"/{trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
+    return f"{trainer.current_epoch + 1}{total}"
+
+
+def _short(value: float) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.2e}" if 0 < abs(value) < 0.001 else f"{value:.4f}"

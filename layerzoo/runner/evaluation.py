@@ -1,0 +1,62 @@
+"""`layerzoo evaluate`: the config under which a checkpoint is tested."""
+
+import os
+from pathlib import Path
+
+from layerzoo import data as sources
+from layerzoo.checkpoint import read_checkpoint
+from layerzoo.checkpoint.components import is_trusted, untrusted
+from layerzoo.errors import UserError
+from layerzoo.runner.catalog import Catalog
+from layerzoo.runner.config import amend, composed, given_overrides, settle
+from layerzoo.runner.launch import launch
+from layerzoo.runner.overrides import Override, rewrite
+from layerzoo.runner.run import Evaluation
+from layerzoo.runner.world import local_ranks
+
+_OUR_SOURCES = [f"layerzoo.data.{name}" for name in sources.__all__ if name.startswith("load_")]
+
+
+def evaluate(
+    path: Path, arguments: list[str], folders: list[Path], trust: list[str], as_json: bool
+) -> int:
+    """Returns the exit status."""
+    catalog = Catalog(folders)
+    for key in (argument.lstrip("+~").partition("=")[0] for argument in arguments):
+        if key.partition(".")[0] not in ("data", "trainer", "votes", "output_dir"):
+            raise UserError(
+                f"The checkpoint fixes {key}. Evaluation takes data, trainer, votes and "
+                "output_dir settings."
+            )
+    checkpoint = read_checkpoint(path)
+    stored, prepared = checkpoint.description.config, checkpoint.description.preprocessing
+    # Only the data comes from the run: its devices and loggers belong to the machine it ran on.
+    with composed(Catalog(), []) as job:
+        config = settle(job)
+    config["data"] = data = dict(stored.get("data") or {})
+    if data.get("cache_dir") and not os.path.isdir(str(data["cache_dir"])):
+        data["cache_dir"] = None
+    config["choices"]["data"] = stored.get("choices", {}).get("data")
+    config["votes"] = stored.get("votes", 1)
+    with composed(catalog, rewrite(arguments, catalog, stored=True)) as job:
+        overrides = given_overrides()
+        if not data and not any(o.key in ("data", "data._target_") for o in overrides):
+            raise UserError(
+                f"{checkpoint.path} doesn't say what data it was trained on. Name a test set, "
+                "such as data=folder data.root=DIR."
+            )
+        # Other data, too, is sampled as the model saw its own.
+        points = data.get("num_points", prepared.get("num_points"))
+        sampling = [Override("data.num_points", points)] if points else []
+        config = amend(config, settle(job), [*sampling, *overrides])
+
+    # A data source that the file names runs only if it is ours, or a config here names it too.
+    source = str(config["data"].get("_target_"))
+    typed = any(override.key == "data._target_" for override in overrides)
+    if not (
+        typed or is_trusted(source, trust) or source in (*_OUR_SOURCES, *catalog.targets("data"))
+    ):
+        raise untrusted(source)
+    task = Evaluation(checkpoint.path, config, trust, as_json)
+    failure = launch("layerzoo.runner.run:evaluate", task, local_ranks(config["trainer"]))
+    return failure.report() if failure else 0

@@ -1,0 +1,126 @@
+"""Runs a job on this node's ranks, and sees that they end together.
+
+Ranks are forked from a server process that has imported the trainer once, so each is fresh, yet
+none pays for the imports. They send their failures here, where one is reported.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import pkgutil
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from layerzoo.runner.failure import Failure, explain
+from layerzoo.runner.world import World
+from layerzoo.signals import ignoring_interrupts, stop_on_signals
+
+_GRACE_SECONDS = 5
+_PRELOADED = ["layerzoo.runner.run", "matplotlib.figure", "torch._dynamo"]
+
+
+def launch(entry: str, job: Any, ranks: list[World], *, isolate: bool = False) -> Failure | None:
+    """Call `entry`, a "module:function", as `function(job, world, signals)` on each rank."""
+    if len(ranks) == 1 and not isolate:
+        return _run(entry, job, ranks[0])
+    running: dict[Connection, Any] = {}
+    with stop_on_signals():
+        context = _context()
+        try:
+            for world in ranks:
+                ours, theirs = context.Pipe()
+                arguments = entry, job, world, dict(os.environ), theirs
+                process = context.Process(target=_rank, args=arguments, name=f"Rank {world.rank}")
+                process.start()
+                running[ours] = process
+                theirs.close()
+            return _first_failure(running)
+        finally:
+            _stop(running)
+
+
+def _context() -> Any:
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    from multiprocessing import forkserver
+
+    # Under joblib, a child is told to use its start method, and so must know it.
+    joblib = ["joblib.externals.loky"] if "joblib" in sys.modules else []
+    forkserver.set_forkserver_preload([*_PRELOADED, *joblib])
+    with ignoring_interrupts():  # or Ctrl-C during the server's imports prints their traceback
+        forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
+def _run(entry: str, job: Any, world: World) -> Failure | None:
+    try:
+        with stop_on_signals() as signals:
+            pkgutil.resolve_name(entry)(job, world, signals)
+    except BaseException as error:
+        return explain(error)
+    return None
+
+
+def _rank(entry: str, job: Any, world: World, env: dict[str, str], parent: Connection) -> None:
+    os.environ.clear()
+    os.environ.update(env)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=parent.close)  # or a worker would hide this rank's death
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    failure = _run(entry, job, world)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    with contextlib.suppress(OSError):  # a full disk must not hide its own report
+        sys.stdout.flush()
+    parent.send(failure)
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    os._exit(0)  # without the exit handlers, which may wait for ranks that are gone
+
+
+def _end_with(parent: Connection) -> None:
+    """Leave no rank behind if the launcher is killed."""
+    wait([parent])
+    os._exit(1)
+
+
+def _first_failure(running: dict[Connection, Any]) -> Failure | None:
+    secondary = None
+    while running and (ready := wait(list(running), _GRACE_SECONDS if secondary else None)):
+        for pipe in [pipe for pipe in running if pipe in ready]:
+            failure = _outcome(pipe, running.pop(pipe))
+            if failure and not failure.secondary:
+                return failure
+            secondary = secondary or failure
+    return secondary
+
+
+def _outcome(pipe: Connection, process: Any) -> Failure | None:
+    with pipe:
+        with contextlib.suppress(EOFError, ConnectionError):
+            failure = pipe.recv()
+            process.join(_GRACE_SECONDS)  # until it has let go of its device
+            return failure
+        process.join(_GRACE_SECONDS)
+    code = process.exitcode or 0
+    cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else "ended unexpectedly"
+    hint = " The machine may have run out of memory." if "SIGKILL" in cause else ""
+    return Failure(1, f"error: {process.name} {cause}.{hint}")
+
+
+def _stop(running: dict[Connection, Any]) -> None:
+    """Ask, then insist: a rank that waits for a lost peer in NCCL never runs its handler."""
+    for end in ("terminate", "kill"):
+        waiting = [pipe for pipe in running if not pipe.poll()]
+        for pipe in waiting:
+            getattr(running[pipe], end)()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for pipe in waiting:
+            pipe.poll(max(0, deadline - time.monotonic()))
+    for pipe, process in running.items():
+        pipe.close()
+        process.join(_GRACE_SECONDS)

@@ -1,0 +1,77 @@
+"""Callbacks that let a run stop anywhere, and resume as if it hadn't."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from layerzoo.signals import StopSignals
+
+
+class StopOnSignals(Callback):
+    """Puts layerzoo's handlers back in place of Lightning's, which can hang."""
+
+    def __init__(self, signals: StopSignals) -> None:
+        self._signals = signals
+
+    def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._signals.install()
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._signals.install()
+
+    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._signals.install()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._signals.check()
+
+    def on_test_batch_start(self, *_: Any, **__: Any) -> None:
+        self._signals.check()
+
+
+class StopAtMaxSteps(Callback):
+    """Ends training as `max_time` does, so that a resumed run begins with a new epoch.
+
+    After its own `max_steps`, Lightning would finish the cut epoch with batches already seen.
+    """
+
+    def __init__(self, max_steps: int) -> None:
+        self._max_steps = max_steps
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.should_stop |= 0 < self._max_steps <= trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        self.on_train_start(trainer, module)
+
+
+class KeepScheduleInStep(Callback):
+    """Makes up for the steps of an epoch's scheduler that a checkpoint lacks.
+
+    Lightning leaves the step out after an epoch that a limit cut short, and takes that of a
+    scheduler that watches a score only after the checkpoint is saved.
+    """
+
+    def __init__(self) -> None:
+        self._watched: dict[str, float] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._watched
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._watched = state_dict
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._watched = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        if results := getattr(module, "training_results", None):  # logged after this hook
+            self._watched |= {f"train/{name}": value for name, value in results().items()}
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():
+            scheduler: Any = config.scheduler
+            due = trainer.current_epoch // config.frequency if config.interval == "epoch" else 0
+            for _ in range(getattr(scheduler, "last_epoch", due), due):
+                if not config.reduce_on_plateau:
+                    scheduler.step()
+                elif config.monitor in self._watched:
+                    scheduler.step(self._watched[config.monitor])

@@ -1,0 +1,271 @@
+"""From the `trainer` section of a config to a Lightning Trainer for one rank."""
+
+import contextlib
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+
+from layerzoo.checkpoint.components import factory
+from layerzoo.checkpoint.options import check_options, named_parameters
+from layerzoo.errors import UserError
+from layerzoo.runner.plugins import AtomicCheckpoints, RunningRanks
+from layerzoo.runner.world import World
+
+_DDP = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
+_PRECISIONS = {32: "32-true", "bf16": "bf16-mixed", 16: "16-mixed", 64: "64-true"}
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    """The keys that layerzoo reads itself. Lightning gets the rest."""
+
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
+    devices: int | list[int] | str
+    num_nodes: int
+    strategy: str | dict[str, Any] = "auto"
+    precision: Literal[
+        "auto", "32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true", 32, "bf16", 16, 64
+    ] = "32-true"
+    sync_batchnorm: bool = False
+    enable_progress_bar: bool = True
+    enable_checkpointing: bool = True
+    max_steps: int = -1
+    tf32: bool = False
+    cuda_graphs: bool | Literal["auto"] = False
+    compile: bool | str = False
+    timeout_minutes: float = 30.0
+
+
+class Rank:
+    """This process's device, and its connection to the other ranks."""
+
+    def __init__(self, section: dict[str, Any], world: World) -> None:
+        own = named_parameters(TrainerSettings)
+        settings = {key: value for key, value in section.items() if key in own}
+        self._arguments = {key: value for key, value in section.items() if key not in own}
+        check_options("trainer", TrainerSettings, settings)
+        for key in self._arguments.keys() & {"callbacks", "logger"}:
+            raise UserError(f"Write {key}=NAME or {key}.KEY=VALUE, without trainer in front.")
+        check_options("trainer", Trainer, self._arguments, also=own)
+        self.settings, self.world = TrainerSettings(**settings), world
+        _check_limits(section)
+
+        self._devices = _local_devices(self.settings, world)
+        self.device = self._devices[world.local_rank]
+        self.distributed = world.size > 1 or self.settings.strategy != "auto"
+        self.sync_batchnorm = self.settings.sync_batchnorm and world.size > 1
+        if self.sync_batchnorm and self.device.type != "cuda":
+            raise UserError("trainer.sync_batchnorm works on GPUs only. Set it to false.")
+        self.precision = self._precision()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Join the other ranks. Torch's global switches are put back afterwards."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_quiet_lightning())
+            stack.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            if self.world.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+                torch.set_num_threads(max(1, torch.get_num_threads() // self.world.local_size))
+            if self.distributed:
+                self._connect()
+            yield
+            if self.distributed:  # not after a failure, when it would wait for lost peers
+                dist.barrier()
+                dist.destroy_process_group()
+
+    def from_first(self, value: Any) -> Any:
+        """Rank 0's `value`."""
+        values = [value]
+        if self.distributed:
+            dist.broadcast_object_list(values)
+        return values[0]
+
+    def trainer(
+        self,
+        callbacks: Sequence[Callback] = (),
+        loggers: Sequence[Logger] = (),
+        folder: Path | None = None,
+    ) -> Trainer:
+        arguments = {"num_sanity_val_steps": 0, "enable_model_summary": False, **self._arguments}
+        arguments.setdefault("default_root_dir", str(folder or Path.cwd()))
+        if arguments.get("max_epochs") is None and self.settings.max_steps > 0:
+            arguments["max_epochs"] = -1
+        given = arguments.pop("plugins", None) or []
+        plugins = [factory("trainer.plugins", spec)() for spec in _listed(given)]
+        ours = {ClusterEnvironment: RunningRanks(self.world), CheckpointIO: AtomicCheckpoints()}
+        plugins += [ours[kind] for kind in ours if not any(isinstance(p, kind) for p in plugins)]
+        strategy, on_cpu = self._strategy(), self.device.type == "cpu"
+        devices = [each.index for each in self._devices] if isinstance(strategy, str) else "auto"
+        try:
+            trainer = factory("trainer", {"_target_": "lightning.pytorch.Trainer", **arguments})(
+                strategy=strategy,
+                accelerator=self.device.type,
+                devices=self.world.local_size if on_cpu else devices,
+                num_nodes=self.world.size // self.world.local_size,
+                precision=self.precision,
+                sync_batchnorm=self.sync_batchnorm,
+                enable_progress_bar=False,
+                enable_checkpointing=any(isinstance(c, Checkpoint) for c in callbacks),
+                callbacks=list(callbacks),
+                logger=list(loggers) or False,
+                plugins=plugins,
+            )
+        except (MisconfigurationException, TypeError) as error:
+            raise UserError(f"trainer: {error}") from error
+        if folder and self._arguments.get("profiler"):  # or its report would go to a muted log
+            trainer.profiler.dirpath = trainer.profiler.dirpath or folder
+            trainer.profiler.filename = trainer.profiler.filename or "profile"
+        return trainer
+
+    def _strategy(self) -> Strategy | str:
+        choice = self.settings.strategy
+        if not self.distributed:
+            return SingleDeviceStrategy(self.device)
+        if choice in _DDP:
+            unused = str(choice).endswith("_true")
+            choice = {"_target_": "lightning.pytorch.strategies.DDPStrategy"}
+            choice["find_unused_parameters"] = unused
+        if isinstance(choice, str):
+            if any(word in choice for word in ("spawn", "fork", "notebook")):
+                raise UserError("layerzoo starts the ranks itself. Use trainer.strategy=ddp.")
+            return choice
+        offered = {
+            "parallel_devices": self._devices,
+            "process_group_backend": self._process_group_backend(),
+            "timeout": timedelta(minutes=self.settings.timeout_minutes),
+        }
+        offered = {key: value for key, value in offered.items() if key not in choice}
+        return factory("trainer.strategy", choice, offered=offered)()
+
+    def _process_group_backend(self) -> str:
+        # NCCL refuses two ranks on one card.
+        listed = self.settings.devices
+        shared = isinstance(listed, list) and len(set(listed)) < len(listed)
+        return "nccl" if self.device.type == "cuda" and not shared else "gloo"
+
+    def _connect(self) -> None:
+        world = self.world
+        os.environ.update(MASTER_ADDR=world.address, MASTER_PORT=str(world.port))
+        if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and world.rank == 0:
+            print(f"Waiting for {world.size} ranks. Several SLURM tasks need srun.", flush=True)
+        try:
+            self.trainer().strategy.setup_environment()  # now, to agree on the run's folder
+        except (dist.DistNetworkError, dist.DistStoreError) as error:
+            raise UserError(
+                f"The ranks can't meet at {world.address}:{world.port}. Set MASTER_ADDR and "
+                "MASTER_PORT to the first node's name and a free port, and start every rank. "
+                f"{str(error).splitlines()[0]}"
+            ) from error
+
+    def _precision(self) -> Any:
+        precision: Any = self.settings.precision
+        if precision == "auto":
+            on_gpu = self.device.type == "cuda"
+            has_bf16 = on_gpu and torch.cuda.get_device_capability(self.device)[0] >= 8
+            return "bf16-mixed" if has_bf16 else "32-true"
+        precision = _PRECISIONS.get(precision, precision)
+        if precision == "16-mixed" and self.device.type == "cpu":
+            raise UserError("trainer.precision=16-mixed needs a GPU. Use bf16-mixed on a CPU.")
+        return precision
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _check_limits(section: dict[str, Any]) -> None:
+    if 0 in map(section.get, ("max_epochs", "max_steps", "limit_train_batches")):
+        raise UserError(
+            "These trainer settings leave no step to train. To test a checkpoint, use "
+            "`layerzoo evaluate`."
+        )
+    if not section.get("timeout_minutes", 1) > 0:
+        raise UserError("trainer.timeout_minutes must be above 0.")
+    for key in ("log_every_n_steps", "accumulate_grad_batches", "check_val_every_n_epoch"):
+        if section.get(key) is not None and section[key] < 1:
+            raise UserError(f"trainer.{key} must be 1 or more, got {section[key]}.")
+    if (section.get("gradient_clip_val") or 0) < 0:
+        raise UserError("trainer.gradient_clip_val must not be negative.")
+    max_steps = section.get("max_steps", -1)
+    if max_steps < -1:
+        raise UserError(f"trainer.max_steps must be positive, or -1 for no limit, got {max_steps}.")
+    if max_steps > 0 and (section.get("min_epochs") or (section.get("min_steps") or 0) > max_steps):
+        raise UserError(
+            "trainer.min_epochs or trainer.min_steps would override trainer.max_steps. Set one."
+        )
+    backend = section.get("compile")
+    if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
+        raise UserError(f"trainer.compile must be true, false or a backend, got {backend!r}.")
+
+
+@contextlib.contextmanager
+def allow_tf32(allowed: bool) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+def _local_devices(settings: TrainerSettings, world: World) -> list[torch.device]:
+    kind, count = settings.accelerator, torch.cuda.device_count()
+    if kind == "mps":
+        if not torch.backends.mps.is_available() or world.size > 1:
+            raise UserError("trainer.accelerator=mps needs an Apple GPU and trainer.devices=1.")
+        return [torch.device("mps", 0)]
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        return [torch.device("cpu")] * world.local_size
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"trainer.accelerator={kind}, but torch sees no GPU. Run `layerzoo doctor`, or set "
+            "trainer.accelerator=cpu."
+        )
+    if isinstance(settings.devices, list) and len(settings.devices) == world.local_size:
+        indices = settings.devices
+    elif count == 1 and settings.devices == 1 and "SLURM_PROCID" in os.environ:
+        indices = [0] * world.local_size  # SLURM shows each task its own card
+    else:
+        indices = list(range(world.local_size))
+    if max(indices) >= count:
+        raise UserError(
+            f"This run needs GPU {max(indices)}, but torch sees {count}, numbered from 0. Lower "
+            "trainer.devices, or check CUDA_VISIBLE_DEVICES."
+        )
+    return [torch.device("cuda", index) for index in indices]
+
+
+@contextlib.contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Its notes are about choices that layerzoo has made on purpose."""
+    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -1,0 +1,49 @@
+"""One label a point."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from layerzoo.data.batches import AnyBatch, Batch
+from layerzoo.tasks.classification import Classification
+
+
+class Segmentation(Classification):
+    """Logits for each point, against its class or `IGNORE`. It adds `mean_iou` and `iou`.
+
+    Evaluation takes the loss of each cloud by itself, so that one which couples all the points
+    that it is given, as Lovász's does, doesn't depend on the batch size.
+    """
+
+    kind: ClassVar[str] = "segmentation"
+    monitor: ClassVar[str] = "val/mean_iou"
+    score_names: ClassVar[tuple[str, ...]] = (*Classification.score_names, "mean_iou")
+
+    def parts(self, prediction: Tensor, batch: AnyBatch) -> Iterable[tuple[Tensor, Batch]]:
+        return batch.clouds(prediction)
+
+    def describe_samples(self, prediction: Tensor, batch: Batch) -> dict[str, Tensor]:
+        points = self._counted(batch.labels).sum()
+        return {"points": points[None], "accuracy": self._accuracy(prediction, batch)[None]}
+
+    def evaluate_scene(self, scene: Any) -> dict[str, Any]:
+        """Scores are over the points of the file, which count as its samples."""
+        points, correct = 0, torch.zeros(1, device=self.device)
+        for coordinates, logits, labels in scene.predictions(self, self.device):
+            part = Batch(coordinates, labels)
+            self.totals.count("samples", labels.numel())
+            self.totals.average("loss", self.objective(logits, part), self.weight_of(part))
+            for name, values in self.measure(logits, part).items():
+                self.totals.average(name, values.float())
+            points += labels.numel()
+            correct += (logits.argmax(dim=-1) == labels).sum()
+        return {"samples": {"points": torch.tensor([points]), "accuracy": correct / points}}
+
+    def scores(self, totals: dict[str, Tensor]) -> dict[str, Any]:
+        confusion = totals["confusion"].double()
+        correct = confusion.diagonal()
+        iou = correct / (confusion.sum(dim=0) + confusion.sum(dim=1) - correct)
+        scores = super().scores(totals)
+        return {"mean_iou": float(iou.nanmean()), **scores, "iou": self.by_class(iou)}

@@ -1,0 +1,396 @@
+"""The LightningModule that every task extends."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from layerzoo.checkpoint import describe_model, read_checkpoint
+from layerzoo.checkpoint.models import unwrapped
+from layerzoo.data.batches import AnyBatch, Batch, PackedBatch, to_batch
+from layerzoo.errors import UserError
+from layerzoo.recording import record_attributes
+from layerzoo.tasks.optimization import ParameterGroups
+from layerzoo.tasks.schedule import Cosine, Schedule
+from layerzoo.tasks.totals import Totals, first_clouds, own_samples
+
+Step = Callable[[Any], tuple[Tensor, dict[str, Tensor], dict[str, Any]]]
+
+
+class Task(LightningModule):
+    """A model, a loss, scores and an optimizer. Extend it through `objective` and `measure`.
+
+    A batch is a `Batch`, a `PackedBatch`, `(points, labels[, features])` or a mapping with those
+    keys. The model is called as `model(points[, features][, offsets=offsets])`. It returns its
+    prediction, or a mapping with that as `output`, perhaps a `loss` to add, and anything else,
+    which callbacks get as the step's `outputs`.
+
+    The task logs `train/loss`, `val/loss`, `test/loss` and its scores beside them. Scores count
+    each sample once, on any number of ranks and with any batch size; several loaders count as one.
+
+    Args:
+        loss: by default the task's usual one.
+        optimizer: takes the parameters. By default AdamW, with a rate of 0.002 and a decay of 0.05
+            that spares norms and biases.
+        scheduler: takes the optimizer, or is a `Schedule`. By default a cosine over the run.
+
+    Attributes:
+        lr: if set, as Lightning's tuner does, it replaces the optimizer's rate.
+        results: the latest figures under "train", "val" and "test", also those that aren't numbers.
+    """
+
+    kind: ClassVar[str] = "custom"
+    monitor: ClassVar[str] = "val/loss"
+    """The score that picks the best checkpoint, unless another is named."""
+    monitor_mode: ClassVar[str] = "min"
+    score_names: ClassVar[tuple[str, ...]] = ("loss",)
+    takes_none: ClassVar[bool] = True
+    """Tells `CloudDataModule` that a rank with no batch left can be handed None."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        loss: Callable[..., Tensor] | None = None,
+        optimizer: Callable[[Iterable[nn.Parameter]], Optimizer] | None = None,
+        scheduler: Callable[[Optimizer], Any] | Schedule | None = None,
+    ) -> None:
+        super().__init__()
+        for name, given in (("optimizer", optimizer), ("scheduler", scheduler)):
+            if not (given is None or callable(given) or isinstance(given, Schedule)):
+                raise TypeError(
+                    f"{name} must be a function that builds one, such as a functools.partial of "
+                    f"its class; got a {type(given).__name__}"
+                )
+        self.model, self.loss = model, self.default_loss() if loss is None else loss
+        self.class_names: list[str] = []
+        self.lr: float | None = None
+        self.results: dict[str, dict[str, Any]] = {}
+        self.totals = Totals()
+        self._optimizer = optimizer
+        is_schedule = isinstance(scheduler, Schedule)
+        self._schedule: Any = scheduler if is_schedule else Schedule(scheduler or Cosine)  # type: ignore[arg-type]
+        self._steps: list[dict[str, Tensor]] = []
+        self._seen: Counter[int] = Counter()
+        self._views: Sequence[Callable[[AnyBatch], AnyBatch]] = ()
+        self.use_step(None)
+
+    # What a task of your own overrides.
+
+    def default_loss(self) -> Any:
+        return None
+
+    def objective(self, prediction: Tensor, batch: AnyBatch) -> Tensor:
+        """The scalar to minimise. In a CUDA graph, it must not wait for the device."""
+        if self.loss is None:
+            raise UserError(f"{type(self).__name__} needs a loss, or an objective of its own.")
+        return self.loss(prediction, batch.labels)
+
+    def training_scores(self, prediction: Tensor, batch: AnyBatch) -> dict[str, Tensor]:
+        """Cheap scalars to log with each training step, under the same rule."""
+        return {}
+
+    def measure(self, prediction: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Scores (B,) of an evaluation batch's clouds; their means over the set are logged.
+
+        A packed batch arrives one cloud at a time. What is no mean goes into `self.totals`.
+        """
+        return {}
+
+    def scores(self, totals: dict[str, Tensor]) -> dict[str, Any]:
+        """Plain values, from the means and counts of a whole pass. The numbers are logged."""
+        return {name: total.item() for name, total in totals.items() if total.ndim == 0}
+
+    def weight_of(self, batch: Batch) -> Tensor | int:
+        """What `objective` divides by, and so the weight of its result in the mean over a set."""
+        return batch.num_clouds
+
+    def combine_votes(self, predictions: Iterable[Tensor]) -> Tensor:
+        raise UserError(f"votes can't average the predictions of {type(self).__name__}.")
+
+    # The steps.
+
+    def forward(
+        self, points: Tensor, features: Tensor | None = None, offsets: Tensor | None = None
+    ) -> Tensor:
+        """The model's prediction."""
+        inputs = {"points": points, "features": features, "offsets": offsets}
+        return self._predict(to_batch(inputs))["output"]
+
+    def step(self, batch: AnyBatch) -> tuple[Tensor, dict[str, Tensor], dict[str, Any]]:
+        """The training loss, the scores to log, and the model's further outputs."""
+        outputs = self._call_model(batch)
+        prediction = outputs.pop("output")
+        loss = _scalar(self.objective(prediction, batch))
+        if (extra := outputs.pop("loss", None)) is not None:
+            loss = loss + _scalar(extra)
+        scores = {"loss": loss.detach(), **self.training_scores(prediction.detach(), batch)}
+        return loss, scores, outputs
+
+    def use_step(self, step: Step | None, backward: Callable[[Tensor], bool] | None = None) -> None:
+        """Train with a compiled or captured form of `step`; None puts the plain one back.
+
+        `backward(loss)` returns True if it has supplied the gradients, clipped.
+        """
+        self._replacement, self._backward, self._is_clipped = step, backward, False
+
+    @property
+    def current_step(self) -> Step:
+        return self._replacement or self.step
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        loss, scores, outputs = self.current_step(self.as_batch(batch))
+        self._steps.append(scores)
+        # Only in the steps that loggers get: `log` takes as long as a small network's whole step.
+        every = self.trainer.log_every_n_steps
+        if batch_idx == 0 or (every and (self.global_step + 1) % every == 0):
+            for name, value in scores.items():
+                self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
+        return {**outputs, "loss": loss}
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        """Returns the model's outputs, and under "samples" the figures of each cloud."""
+        if batch is None:
+            return None
+        # In float32, so that scores are those of the model that `load_model` returns.
+        with torch.autocast(self.device.type, enabled=False):
+            if hasattr(batch, "predictions"):
+                return self.evaluate_scene(batch)
+            batch = self._without_repeats(self.as_batch(batch), dataloader_idx)
+            return None if batch is None else self._evaluate(batch)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        return self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        if hasattr(batch, "predictions"):
+            return torch.cat([logits[0] for _, logits, _ in batch.predictions(self, self.device)])
+        return [] if batch is None else self._predict(self.as_batch(batch))["output"]
+
+    def evaluate_scene(self, scene: Any) -> dict[str, Any]:
+        raise UserError(f"Whole scenes are for segmentation, not for {type(self).__name__}.")
+
+    def as_batch(self, given: Any) -> AnyBatch:
+        batch = to_batch(given)
+        if self.dtype != torch.float64:  # NumPy's default, which Datasets often hand on
+            for name, part in zip(batch._fields, batch, strict=True):
+                if part is not None and part.dtype == torch.float64:
+                    batch = batch._replace(**{name: part.float()})
+        return batch
+
+    def parts(self, prediction: Tensor, batch: AnyBatch) -> Iterable[tuple[Tensor, Batch]]:
+        """The padded batches in which an evaluation batch is scored."""
+        return batch.clouds(prediction) if isinstance(batch, PackedBatch) else [(prediction, batch)]
+
+    def describe_samples(self, prediction: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Further columns (B,) for the table of test predictions."""
+        return {}
+
+    def _evaluate(self, batch: AnyBatch) -> dict[str, Any]:
+        outputs, samples = self._predict(batch), []
+        self.totals.count("samples", batch.num_clouds)
+        for prediction, part in self.parts(outputs["output"], batch):
+            loss = _scalar(self.objective(prediction, part)) + outputs.get("loss", 0)
+            self.totals.average("loss", loss, self.weight_of(part))
+            figures = self.measure(prediction, part)
+            for name, values in figures.items():
+                self.totals.average(name, values.float())
+            described = self.describe_samples(prediction, part) if self.trainer.testing else {}
+            samples.append(described | figures)
+        columns = {name: torch.cat([part[name] for part in samples]) for name in samples[0]}
+        return {**outputs, "samples": columns}
+
+    def _call_model(self, batch: AnyBatch) -> dict[str, Any]:
+        inputs = [batch.points] if batch.features is None else [batch.points, batch.features]
+        packed = {"offsets": batch.offsets} if isinstance(batch, PackedBatch) else {}
+        result = self.model(*inputs, **packed)
+        outputs = dict(result) if isinstance(result, Mapping) else {"output": result}
+        if "output" not in outputs:
+            raise UserError(f"The model's mapping needs the key output; it has {list(outputs)}.")
+        return outputs
+
+    def _predict(self, batch: AnyBatch) -> dict[str, Any]:
+        outputs = self._call_model(batch)
+        if self._views:
+            others = [self._call_model(view(batch))["output"] for view in self._views]
+            outputs["output"] = self.combine_votes([outputs["output"], *others])
+        return outputs
+
+    def _without_repeats(self, batch: AnyBatch, index: int) -> AnyBatch | None:
+        trainer = self.trainer
+        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
+        own = own_samples(loaders[index] if isinstance(loaders, list | tuple) else loaders)
+        left = batch.num_clouds if own is None else own - self._seen[index]
+        self._seen[index] += batch.num_clouds
+        if left >= batch.num_clouds:
+            return batch
+        return first_clouds(batch, left) if left > 0 else None
+
+    # The figures of a pass.
+
+    def training_results(self) -> dict[str, float]:
+        """Means over this epoch's steps with a finite loss. Every rank must call it."""
+        if self._steps:
+            totals, steps, self._steps = Totals(), self._steps, []
+            finite = torch.stack([step["loss"] for step in steps]).isfinite().float()
+            for name in steps[0]:
+                totals.average(name, torch.stack([step[name] for step in steps]).float(), finite)
+            means = totals.compute(all_ranks=self.trainer.world_size > 1)
+            self.results["train"] = {name: mean.item() for name, mean in means.items()}
+        return self.results.get("train", {})
+
+    def on_train_epoch_end(self) -> None:
+        for name, mean in self.training_results().items():
+            self._log_agreed(f"train/{name}", mean, logger=False)
+            self._log_agreed(f"train/{name}_epoch", mean)
+
+    def on_validation_start(self) -> None:
+        self.totals, self._seen, self._views = Totals(), Counter(), ()
+
+    def on_validation_epoch_end(self) -> None:
+        self._report("val")
+
+    def on_test_start(self) -> None:
+        self.totals, self._seen = Totals(), Counter()
+        self._views = getattr(getattr(self.trainer, "datamodule", None), "test_views", ())
+
+    def on_test_epoch_end(self) -> None:
+        self._views = ()
+        self._report("test")
+
+    def _report(self, stage: str) -> None:
+        totals = self.totals.compute(all_ranks=self.trainer.world_size > 1)
+        if "loss" not in totals:  # a subclass has a step of its own
+            return
+        samples, loss = int(totals.pop("samples")), float(totals.pop("loss"))
+        scores = {**self.scores(totals), "loss": loss}
+        self.results[stage] = {"samples": samples, **scores}
+        for name, value in scores.items():
+            if isinstance(value, int | float):
+                shown = stage == "val" and f"val/{name}" == self.monitor
+                self._log_agreed(f"{stage}/{name}", float(value), prog_bar=shown)
+
+    def _log_agreed(self, name: str, value: float, **options: Any) -> None:
+        """All ranks have the same value, which a mean over them would round."""
+        self.log(name, value, sync_dist=True, reduce_fx="max", **options)
+
+    # Optimization.
+
+    def configure_optimizers(self) -> Any:
+        # Under a loss scaler, a fused optimizer would hand scaled gradients to the clipping.
+        fused = self.device.type == "cuda" and not self._scales_loss()
+        adamw = functools.partial(torch.optim.AdamW, lr=0.002, weight_decay=0.05, fused=fused)
+        create = self._optimizer or ParameterGroups(self.model, adamw, decay_norms_and_biases=False)
+        optimizer = create([p for p in self.parameters() if p.requires_grad])
+        if self.lr is not None:
+            base = optimizer.param_groups[0]["lr"]
+            for group in optimizer.param_groups:
+                group["lr"] = self.lr * (group["lr"] / base if base else 1)
+        schedule = self._schedule.configure(
+            optimizer, self.trainer, self.monitor, self.monitor_mode
+        )
+        return {"optimizer": optimizer, **({"lr_scheduler": schedule} if schedule else {})}
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._is_clipped = self._backward is not None and self._backward(loss)
+        if not self._is_clipped:
+            super().backward(loss, *args, **kwargs)
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        if self._is_clipped or not gradient_clip_val:
+            return
+        # Lightning's own refuses fused optimizers under bf16, where no loss scale is in the way.
+        if self.trainer.precision == "bf16-mixed":
+            self.clip([p for group in optimizer.param_groups for p in group["params"]])
+        else:
+            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def clip(self, parameters: list[nn.Parameter]) -> None:
+        if limit := self.trainer.gradient_clip_val:
+            by_value = self.trainer.gradient_clip_algorithm == "value"
+            (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)(parameters, limit)
+
+    def _scales_loss(self) -> bool:
+        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if "layerzoo" in checkpoint:  # from a callback that knows more
+            return
+        data = getattr(self.trainer, "datamodule", None)
+        description = describe_model(
+            self.model,
+            task=self.kind,
+            class_names=self.class_names,
+            preprocessing=getattr(data, "preprocessing", None),
+        )
+        source = getattr(getattr(data, "splits", None), "source", None)
+        checkpoint["layerzoo"] = dataclasses.replace(
+            description, loss=self._recorded_loss(), config={"data": source} if source else {}
+        ).stored()
+
+    def _recorded_loss(self) -> dict[str, Any] | None:
+        is_known = type(self.loss).__module__.startswith(("layerzoo.", "torch.nn."))
+        return record_attributes(self.loss) if is_known else None
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, *args: Any, trust: Collection[str] = (), **kwargs: Any
+    ) -> Any:
+        """As Lightning's, with the model, the loss and the classes that the checkpoint describes.
+
+        Hand in a module of your own as `model=` or `loss=`. `trust` is as in `load_model`.
+        """
+        if isinstance(checkpoint_path, str | os.PathLike) and "://" not in str(checkpoint_path):
+            stored = read_checkpoint(checkpoint_path)
+            checkpoint_path = stored.path
+            kwargs = cls.stored_arguments(stored.description) | kwargs
+            if "model" not in kwargs:
+                kwargs["model"] = stored.model(trust).train()
+            if "loss" not in kwargs:
+                kwargs["loss"] = stored.loss(trust)
+                if kwargs["loss"] is None and cls.kind != "custom":
+                    note = f"{stored.path} doesn't describe its loss, so the default one is used."
+                    warnings.warn(f"{note} Hand in yours as loss=.", stacklevel=2)
+        kwargs.setdefault("weights_only", True)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
+    @classmethod
+    def stored_arguments(cls, description: Any) -> dict[str, Any]:
+        """The constructor's further arguments, from a checkpoint's description."""
+        return {}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if unwrapped(self.model) is self.model:  # the weights may be those of a compiled model
+            state = checkpoint["state_dict"].items()
+            checkpoint["state_dict"] = {
+                k.replace("model._orig_mod.", "model."): v for k, v in state
+            }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as weight averaging makes, has no part in a compiled or captured step."""
+        return {**super().__getstate__(), "_replacement": None, "_backward": None}
+
+
+def _scalar(loss: Tensor) -> Tensor:
+    if loss.ndim:
+        raise UserError(
+            f"The loss must be one number, got shape {tuple(loss.shape)}. Reduce it, as "
+            "loss.reduction=mean does."
+        )
+    return loss

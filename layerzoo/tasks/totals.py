@@ -1,0 +1,75 @@
+"""Sums over the batches of a pass and over all ranks, with each sample counted once."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import DistributedSampler
+
+from layerzoo.data.batches import AnyBatch, Batch
+
+
+class Totals:
+    """Floats are added up on the host, in float64, which not every device has."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, Any] = {}
+        self._terms: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def count(self, name: str, amount: Tensor | int) -> None:
+        """Add whole numbers, of any shape."""
+        self._counts[name] = self._counts.get(name, 0) + amount
+
+    def average(self, name: str, values: Tensor, weight: Tensor | int = 1) -> None:
+        """Let each of `values` enter a mean, with this weight."""
+        values = values.detach().flatten()
+        weights = weight if isinstance(weight, Tensor) else values.new_full((), weight)
+        self._terms[name].append((values, weights.expand_as(values)))
+
+    def compute(self, *, all_ranks: bool) -> dict[str, Tensor]:
+        """The counts and the means, on the CPU."""
+        counts = {name: torch.as_tensor(total).tolist() for name, total in self._counts.items()}
+        sums = {}
+        for name, terms in self._terms.items():
+            values, weights = (torch.cat(part).cpu().double() for part in zip(*terms, strict=True))
+            sums[name] = float((values * weights)[weights > 0].sum()), float(weights.sum())
+        totals: dict[str, Any] = defaultdict(int)
+        means = set()
+        for counts_there, sums_there in gather((counts, sums), all_ranks=all_ranks):
+            means |= sums_there.keys()
+            for name, value in {**counts_there, **sums_there}.items():
+                totals[name] += torch.tensor(value, dtype=torch.float64)
+        return {name: t[0] / t[1] if name in means else t.long() for name, t in totals.items()}
+
+
+def gather(value: Any, *, all_ranks: bool) -> list[Any]:
+    """`value` from each rank."""
+    if not all_ranks:
+        return [value]
+    values = [None] * dist.get_world_size()
+    with torch.inference_mode(False):  # gloo writes the results from a thread of its own
+        dist.all_gather_object(values, value)
+    return values
+
+
+def own_samples(loader: Any) -> int | None:
+    """How many of this rank's samples come before the repeats that a DistributedSampler adds."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(batches, "sampler", getattr(loader, "sampler", None))
+    if not isinstance(sampler, DistributedSampler) or batches is None:
+        return None
+    return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+
+
+def first_clouds(batch: AnyBatch, count: int) -> AnyBatch:
+    if isinstance(batch, Batch):
+        return batch.rows(slice(count))
+    end = int(batch.offsets[count])
+    return batch._replace(
+        points=batch.points[:end],
+        labels=batch.labels[: end if batch.labels_per_point else count],
+        offsets=batch.offsets[: count + 1],
+        features=None if batch.features is None else batch.features[:end],
+    )

@@ -1,1 +1,0 @@
-"""Tasks, checkpoints and run folders. Importing this package alone loads nothing heavy."""
