@@ -5,15 +5,31 @@
 
 namespace layerzoo::batch_norm {
 
-template <typename W>
-LZ_INLINE W normal_share_below(W z) {
-  return W(0.5) * (1 + std::erf(z * W(0.70710678118654752)));
-}
+// The standard normal distribution at z. GELU is z * below, and its slope below + z * density.
+template <typename T>
+struct Normal {
+  using W = Wide<T>;
+  W below, density;
 
-template <typename W>
-LZ_INLINE W gelu_slope(W z) {
-  return normal_share_below(z) + z * W(0.39894228040143268) * std::exp(W(-0.5) * z * z);
-}
+  LZ_INLINE explicit Normal(W z) {
+#ifdef __CUDA_ARCH__
+    // With erf, a GPU computes for longer than it reads half types. This is formula 26.2.17 of
+    // Abramowitz and Stegun, which is off by less than 7.5e-8.
+    if constexpr (sizeof(T) == 2) {
+      const float t = __fdividef(1, 1 + 0.2316419f * fabsf(z));
+      density = 0.39894228f * __expf(-0.5f * z * z);
+      const float series =
+          0.31938153f +
+          t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+      const float tail = density * t * series;
+      below = z < 0 ? tail : 1 - tail;
+      return;
+    }
+#endif
+    below = W(0.5) * (1 + std::erf(z * W(0.70710678118654752)));
+    density = W(0.39894228040143268) * std::exp(W(-0.5) * z * z);
+  }
+};
 
 // `value` where `sign` is positive or NaN, and else `slope` times it, which for a slope of 0 is 0.
 template <typename W>
@@ -45,8 +61,10 @@ LZ_INLINE Lanes<Wide<T>, V> gate(const ActivatedRows& y, const Affine<Wide<T>, V
   Lanes<Wide<T>, V> gated;
   if (y.is_gelu) {
     LZ_EACH(i, V) {
-      const Wide<T> slope = gelu_slope(norm.normalize(i, row.x[i]) + row.residual[i]);
-      gated[i] = row.grad[i] == 0 ? 0 : row.grad[i] * slope;
+      const Wide<T> z = norm.normalize(i, row.x[i]) + row.residual[i];
+      const Normal<T> normal(z);
+      const Wide<T> value = row.grad[i] * (normal.below + z * normal.density);
+      gated[i] = row.grad[i] == 0 ? 0 : value;
     }
   } else {
     LZ_EACH(i, V) {
@@ -108,7 +126,7 @@ struct ActivationApply : Step<T, V, 0, 4> {
     Lanes<W, V> z;
     LZ_EACH(i, V) z[i] = affine.normalize(i, fetched.x[i]) + fetched.residual[i];
     if (y.is_gelu) {
-      LZ_EACH(i, V) z[i] *= normal_share_below(z[i]);
+      LZ_EACH(i, V) z[i] *= Normal<T>(z[i]).below;
     } else {
       LZ_EACH(i, V) z[i] = leak(z[i], z[i], affine.slope);
     }

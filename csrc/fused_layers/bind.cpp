@@ -243,6 +243,43 @@ Tensor edge_backward(Tensor grad, Optional sums, Tensor uv, Tensor index, Tensor
   return grad_uv;
 }
 
+Neighborhoods neighborhoods(Arguments& with, const Tensor& values, const Tensor& index,
+                            const Tensor& points) {
+  const int64_t clouds = values.size(0), count = values.size(1);
+  require(index.dim() == 3 && index.size(0) == clouds && index.size(1) == count,
+          "an index of shape (B, N, K)");
+  require(index.size(2) <= INT32_MAX && count <= INT32_MAX, "fewer than 2^31 points and slots");
+  return {dtype_of(values),
+          clouds,
+          count,
+          index.size(2),
+          with.channels,
+          with.call.indices(index),
+          with.call.input(points, with.wide, {clouds, count, 3})};
+}
+
+Pair offset_max(Tensor features, Tensor index, Tensor points, Tensor weight) {
+  Arguments with(features);
+  const Sizes sizes = sizes_of(features);
+  Tensor largest = with.call.empty(sizes, with.type);
+  Tensor winners = with.call.empty(sizes, ScalarType::Int);
+  OffsetMax<DeviceRuntime>::forward(neighborhoods(with, features, index, points),
+                                    with.input(features, with.type, sizes),
+                                    with.call.input(weight, with.wide, {with.channels, 3}),
+                                    output(largest), output<int32_t>(winners), with.call);
+  return {largest, winners};
+}
+
+Tensor offset_max_backward(Tensor grad, Tensor index, Tensor points, Tensor winners) {
+  Arguments with(grad);
+  Tensor result = with.per_channel(3);
+  OffsetMax<DeviceRuntime>::weight_gradient(
+      neighborhoods(with, grad, index, points), with.call.input(grad),
+      with.call.input<int32_t>(winners, ScalarType::Int, sizes_of(grad)), output(result),
+      with.call);
+  return result;
+}
+
 }  // namespace
 
 LZ_REGISTER(library) {
@@ -258,6 +295,8 @@ LZ_REGISTER(library) {
   library.impl("_norm_edge_apply", TORCH_BOX(&edge_apply));
   library.impl("_norm_edge_sums", TORCH_BOX(&edge_sums));
   library.impl("_norm_edge_backward", TORCH_BOX(&edge_backward));
+  library.impl("_offset_max", TORCH_BOX(&offset_max));
+  library.impl("_offset_max_backward", TORCH_BOX(&offset_max_backward));
 }
 
 }  // namespace layerzoo::batch_norm

@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "fused_layers/edges.h"
+#include "fused_layers/offset_max.h"
 #include "fused_layers/pool.h"
 #include "fused_layers/rows.h"
 #include "norm_steps/sweep_cpu.h"
@@ -34,5 +35,6 @@ ReversedGraph reverse(const Edges& y, const int64_t*, CpuRuntime& runtime) {
 template struct RowSteps<CpuRuntime>;
 template struct PoolSteps<CpuRuntime>;
 template struct EdgeSteps<CpuRuntime>;
+template struct OffsetMax<CpuRuntime>;
 
 }  // namespace layerzoo::batch_norm

@@ -107,4 +107,24 @@ struct EdgeSteps {
                        Runtime& runtime);
 };
 
+struct Neighborhoods {
+  DType dtype;
+  int64_t clouds, points, slots, channels;  // B, N, K, C
+  Indices index;                            // (B, N, K)
+  const void* coordinates;                  // (B, N, 3), wide
+};
+
+// largest[b, i] = the max over the neighbours j of features[b, j] + weight · (the offset of j from
+// i), or 0. `winners` has the slot of the first NaN or else the first maximum, or -1. All are (B,
+// N, C).
+template <typename Runtime>
+struct OffsetMax {
+  // `weight` is (C, 3), wide.
+  static void forward(const Neighborhoods& in, const void* features, const void* weight,
+                      void* largest, int32_t* winners, Runtime& runtime);
+  // `result` is (3, C), wide.
+  static void weight_gradient(const Neighborhoods& in, const void* grad, const int32_t* winners,
+                              void* result, Runtime& runtime);
+};
+
 }  // namespace layerzoo::batch_norm

@@ -28,7 +28,7 @@ constexpr bool kOnGpu = false;
 
 // What a T is computed as.
 template <typename T>
-using Value = std::conditional_t<std::is_same_v<T, int16_t>, int, Wide<T>>;
+using Value = std::conditional_t<std::is_integral_v<T>, int, Wide<T>>;
 
 template <typename T, int V>
 struct Lanes {

@@ -36,7 +36,7 @@ struct Running {
 
 // Where a `moments` step leaves its results.
 struct Moments {
-  void* batch;  // (4, C), wide
+  void* batch = nullptr;  // (4, C), wide; null if only what the step pools is needed
   Running running;
 };
 

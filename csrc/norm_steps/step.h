@@ -209,6 +209,7 @@ struct MomentsTotal {
 
 template <typename W, int V>
 LZ_INLINE void leave_pivot(const Moments& moments, int64_t channel, const Lanes<W, V>& pivot) {
+  if (!moments.batch) return;
   LZ_EACH(i, V) static_cast<W*>(moments.batch)[channel + i] = pivot[i];
 }
 
@@ -235,5 +236,15 @@ struct PlainTotal {
 };
 
 struct NoTotal {};
+
+template <typename Total>
+LZ_INLINE bool is_needed(const Total&) {
+  return true;
+}
+
+template <typename W>
+LZ_INLINE bool is_needed(const MomentsTotal<W>& total) {
+  return total.to.batch != nullptr;
+}
 
 }  // namespace layerzoo::batch_norm

@@ -14,31 +14,36 @@ struct Tiling {
   int width, height, columns, stripes;
 };
 
-template <typename Step>
-__device__ void write_partial_sums(typename Step::Totals& sums, Tiling tiling, int64_t channels,
-                                   typename Step::Number* partial) {
+// With a single stripe, the block's sums are the whole ones, and it finishes them itself.
+template <typename Step, typename Total>
+__device__ void write_sums(typename Step::Totals& sums, Tiling tiling, int64_t channels,
+                           typename Step::Number* partial, const Total& total) {
   constexpr int V = Step::kWidth;
-  __shared__ typename Step::Number staged[kSweepThreads * V];
+  __shared__ typename Step::Number staged[Step::kSums][kSweepThreads * V];
   const int span = tiling.width * V;
   const int64_t channel = int64_t{blockIdx.x % tiling.columns} * span + threadIdx.x;
   const int64_t stripe = blockIdx.x / tiling.columns;
-  LZ_EACH(row, Step::kSums) {
-    if (row > 0) __syncthreads();
-    LZ_EACH(i, V) staged[threadIdx.x * V + i] = sums[row][i];
-    __syncthreads();
-    if (threadIdx.x < span && channel < channels) {
-      typename Step::Number sum = 0;
+  LZ_EACH(row, Step::kSums) { LZ_EACH(i, V) staged[row][threadIdx.x * V + i] = sums[row][i]; }
+  __syncthreads();
+  if (threadIdx.x >= span || channel >= channels) return;
+  typename Step::Number own[Step::kSums] = {};
 #pragma unroll 8
-      for (int line = 0; line < tiling.height; ++line) sum += staged[line * span + threadIdx.x];
-      partial[(stripe * Step::kSums + row) * channels + channel] = sum;
-    }
+  for (int line = 0; line < tiling.height; ++line) {
+    LZ_EACH(row, Step::kSums) own[row] += staged[row][line * span + threadIdx.x];
+  }
+  if (tiling.stripes == 1) {
+    double whole[Step::kSums];
+    LZ_EACH(row, Step::kSums) whole[row] = own[row];
+    total(channel, whole);
+  } else {
+    LZ_EACH(row, Step::kSums) partial[(stripe * Step::kSums + row) * channels + channel] = own[row];
   }
 }
 
-template <typename Step>
+template <typename Step, typename Total>
 __global__ void __launch_bounds__(kSweepThreads, 2)
     sweep_items(const __grid_constant__ Step step, Extent extent, Tiling tiling,
-                typename Step::Number* partial) {
+                typename Step::Number* partial, const __grid_constant__ Total total) {
   const int line = threadIdx.x / tiling.width;
   const int64_t lane =
       int64_t{blockIdx.x % tiling.columns} * tiling.width + threadIdx.x % tiling.width;
@@ -65,7 +70,9 @@ __global__ void __launch_bounds__(kSweepThreads, 2)
       }
     }
   }
-  if constexpr (Step::kSums > 0) write_partial_sums<Step>(sums, tiling, extent.channels, partial);
+  if constexpr (Step::kSums > 0) {
+    if (is_needed(total)) write_sums<Step>(sums, tiling, extent.channels, partial, total);
+  }
 }
 
 constexpr int kTotalChannels = 8, kTotalThreads = 512;
@@ -105,15 +112,16 @@ __global__ void __launch_bounds__(kTotalThreads)
 template <int kSums, typename W, typename Total>
 void finish_sums(const W* partial, int stripes, int64_t channels, CudaRuntime& runtime,
                  const Total& total) {
+  if (!is_needed(total)) return;
   launch(add_partial_sums<kSums, W, Total>, {ceil_div(channels, kTotalChannels), kTotalThreads},
          runtime, partial, stripes, channels, total);
 }
 
-template <typename Step>
+template <typename Step, typename Total>
 Tiling tiling_for(Extent extent) {
   static const int blocks_per_multiprocessor = [] {
     int blocks;
-    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, sweep_items<Step>,
+    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, sweep_items<Step, Total>,
                                                              kSweepThreads, 0));
     return blocks;
   }();
@@ -121,6 +129,8 @@ Tiling tiling_for(Extent extent) {
   const int columns = ceil_div(lanes, kWarp), width = ceil_div(lanes, columns);
   const int height = kSweepThreads / width;
   const int64_t tiles = ceil_div(extent.items, height * Step::kBatch);
+  // A few tiles take less time in one block than a second kernel does.
+  if (Step::kSums > 0 && tiles > 0 && tiles * extent.depth <= 4) return {width, height, columns, 1};
   const int64_t resident = std::max(1, multiprocessors() * blocks_per_multiprocessor / columns);
   return {width, height, columns, static_cast<int>(std::min(tiles, resident))};
 }
@@ -129,12 +139,14 @@ template <typename Step, typename Total = NoTotal>
 void sweep(const Step& step, Extent extent, CudaRuntime& runtime, const Total& total = {}) {
   using W = typename Step::Number;
   if (extent.channels == 0) return;
-  const Tiling tiling = tiling_for<Step>(extent);
+  const Tiling tiling = tiling_for<Step, Total>(extent);
   W* partial = nullptr;
-  if (Step::kSums > 0) partial = runtime.scratch<W>(tiling.stripes * Step::kSums * extent.channels);
-  launch(sweep_items<Step>, {int64_t{tiling.stripes} * tiling.columns, kSweepThreads}, runtime,
-         step, extent, tiling, partial);
+  if (Step::kSums > 0 && tiling.stripes != 1 && is_needed(total))
+    partial = runtime.scratch<W>(tiling.stripes * Step::kSums * extent.channels);
+  launch(sweep_items<Step, Total>, {int64_t{tiling.stripes} * tiling.columns, kSweepThreads},
+         runtime, step, extent, tiling, partial, total);
   if constexpr (Step::kSums > 0) {
+    if (tiling.stripes == 1) return;
     finish_sums<Step::kSums>(partial, tiling.stripes, extent.channels, runtime, total);
   }
 }

@@ -36,7 +36,7 @@ void sweep(const Step& step, Extent extent, CpuRuntime& runtime, const Total& to
   });
 
   if constexpr (Step::kSums > 0) {
-    for (int64_t lane = 0; lane < lanes; ++lane) {
+    for (int64_t lane = 0; lane < lanes && is_needed(total); ++lane) {
       double sums[V][Step::kSums] = {};
       for (int64_t chunk = 0; chunk < chunks; ++chunk) {
         for (int row = 0; row < Step::kSums; ++row) {

@@ -1,7 +1,7 @@
 """Networks as plain modules: an encoder and a head each."""
 
 from layerzoo.models.authors_weights import load_authors_weights
-from layerzoo.models.base import Level
+from layerzoo.models.base import Level, PackedLevel
 from layerzoo.models.dgcnn import DGCNN
 from layerzoo.models.litept import LitePT
 from layerzoo.models.point_transformer import PointTransformerV3
@@ -14,6 +14,7 @@ __all__ = [
     "DGCNN",
     "Level",
     "LitePT",
+    "PackedLevel",
     "PointNeXt",
     "PointNet2",
     "PointTransformerV3",

@@ -6,11 +6,10 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from layerzoo.models.base import Level, Model, check_inputs, with_coordinates
+from layerzoo.models.base import Levels, Model, check_inputs, level_of, nearest, with_coordinates
 from layerzoo.models.heads import JoinedPool, task_head
 from layerzoo.models.segmentation import PerPointHead
 from layerzoo.nn import EdgeConv
-from layerzoo.ops import knn
 from layerzoo.ops._checks import as_count, as_counts
 
 _SLOPE = 0.2
@@ -29,14 +28,16 @@ class DGCNNEncoder(nn.Module):
             for before, after in pairwise([3 + in_features, *self.channels])
         )
 
-    def forward(self, points: Tensor, features: Tensor | None = None) -> list[Level]:
-        check_inputs(points, features, self.in_features)
-        space, features = points.detach(), with_coordinates(points, features)
+    def forward(
+        self, points: Tensor, features: Tensor | None = None, *, offsets: Tensor | None = None
+    ) -> Levels:
+        check_inputs(points, features, self.in_features, offsets)
+        space, features = points, with_coordinates(points, features)
         levels = []
         for layer in self.layers:
-            features = layer(points, features, knn(space, space, self.k).index)
-            space = features.detach()
-            levels.append(Level(points, features))
+            features = layer(points, features, nearest(space, self.k, offsets))
+            space = features
+            levels.append(level_of(points, features, offsets))
         return levels
 
 
@@ -69,7 +70,7 @@ class DGCNN(Model):
             num_classes,
             num_points,
             per_point=partial(PerPointHead, encoder.channels),
-            pool=partial(JoinedPool, encoder.channels, embedding, _SLOPE, fused=True),
+            pool=partial(JoinedPool, encoder.channels, embedding, _SLOPE),
             hidden=(512, 256),
             dropout=dropout,
             negative_slope=_SLOPE,

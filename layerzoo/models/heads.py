@@ -6,39 +6,33 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from layerzoo.models.base import Level
+from layerzoo.models.base import Levels, PackedLevel
 from layerzoo.models.point_decoder import PointDecoder
 from layerzoo.nn import SetAbstraction
-from layerzoo.nn._shared_mlp import LinearNorm
+from layerzoo.nn._shared_mlp import LinearNorm, Mlp, max_pool
+from layerzoo.ops import reduce_segments
 from layerzoo.ops._checks import as_count, as_counts, as_number, check_choice
 
 TASKS = ("classification", "segmentation", "reconstruction")
 
 
 class JoinedPool(nn.Module):
-    """Joins levels of one resolution, lifts them to `width`, and takes their max and mean.
+    """Joins levels of one resolution, lifts them to `width`, and takes their max and mean."""
 
-    Unless `fused`, it needs no compiled kernel and can be differentiated twice.
-    """
-
-    def __init__(
-        self, channels: Sequence[int], width: int, negative_slope: float = 0.0, *, fused: bool
-    ) -> None:
+    def __init__(self, channels: Sequence[int], width: int, negative_slope: float = 0.0) -> None:
         super().__init__()
-        self.lift = LinearNorm(sum(channels), as_count("embedding", width, 1), negative_slope)
-        self.fused = fused
+        activation = nn.LeakyReLU(negative_slope)
+        self.lift = LinearNorm(sum(channels), as_count("embedding", width, 1), activation)
         self.out_channels = 2 * width
 
-    def forward(self, levels: list[Level]) -> Tensor:
-        joined = torch.cat([level.features for level in levels], dim=2)
-        if self.fused:
-            return self.lift.max_mean_pool(joined)
-        lifted = self.lift.linear(joined)
-        rows = F.leaky_relu(self.lift.norm(lifted.flatten(0, 1)), self.lift.slope).view_as(lifted)
-        return torch.cat([rows.max(1).values, rows.mean(1)], dim=1)
+    def forward(self, levels: Levels) -> Tensor:
+        joined, lift = torch.cat([level.features for level in levels], dim=-1), self.lift
+        if not isinstance(levels[0], PackedLevel):
+            return max_pool(lift, joined, with_mean=True)
+        rows, offsets = lift(joined), levels[0].offsets
+        return torch.cat([reduce_segments(rows, offsets, how) for how in ("max", "mean")], dim=1)
 
 
 class CoarsestPool(nn.Module):
@@ -49,8 +43,11 @@ class CoarsestPool(nn.Module):
         self.stage = SetAbstraction(channels[-1], as_counts("global_widths", widths))
         self.out_channels = widths[-1]
 
-    def forward(self, levels: list[Level]) -> Tensor:
-        return self.stage(levels[-1].points, levels[-1].features)[1].squeeze(1)
+    def forward(self, levels: Levels) -> Tensor:
+        level = levels[-1]
+        if isinstance(level, PackedLevel):
+            return self.stage(level.points, level.features, offsets=level.offsets)[1]
+        return self.stage(level.points, level.features)[1].squeeze(1)
 
 
 def classifier(
@@ -73,7 +70,7 @@ def classifier(
             nn.LeakyReLU(negative_slope),
             nn.Dropout(dropout),
         ]
-    return nn.Sequential(*layers, nn.Linear(widths[-1], num_classes))
+    return Mlp(*layers, nn.Linear(widths[-1], num_classes))
 
 
 def task_head(

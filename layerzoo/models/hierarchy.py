@@ -2,23 +2,31 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
-from layerzoo.models.base import Level
+from layerzoo.models.base import Levels, level_of
 from layerzoo.models.heads import CoarsestPool, task_head
 from layerzoo.models.segmentation import PropagationDecoder
-from layerzoo.nn import SetAbstraction
+from layerzoo.nn._ragged import totals_after
 
 
-def abstract(stages: Iterable[nn.Module], points: Tensor, features: Tensor | None) -> list[Level]:
+def abstract(
+    stages: Iterable[Any], points: Tensor, features: Tensor | None, offsets: Tensor | None
+) -> Levels:
     """The level after each stage. Only the first stage that drops points has to sample."""
-    levels, sampled = [], False
-    for stage in stages:
-        assert isinstance(stage, SetAbstraction)
-        points, pooled = stage(points, features, sampled=sampled)
+    levels: Levels = []
+    sampled = False
+    totals = [] if offsets is None else totals_after(offsets, [stage.stride for stage in stages])
+    for number, stage in enumerate(stages):
+        if offsets is None:
+            points, pooled = stage(points, features, sampled=sampled)
+        else:
+            options = {"sampled": sampled, "offsets": offsets, "total": totals[number]}
+            points, pooled, offsets = stage(points, features, **options)
         features, sampled = pooled, sampled or stage.stride > 1
-        levels.append(Level(points, pooled))
+        levels.append(level_of(points, pooled, offsets))
     return levels
 
 

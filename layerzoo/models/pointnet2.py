@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from layerzoo.models.base import Level, Model, check_inputs, with_coordinates
+from layerzoo.models.base import Levels, Model, check_inputs, level_of, with_coordinates
 from layerzoo.models.hierarchy import abstract, hierarchy_head
 from layerzoo.nn import SetAbstraction
 from layerzoo.ops._checks import as_count, as_counts, as_list, as_positive
@@ -41,11 +41,13 @@ class PointNet2Encoder(nn.Module):
             before = mlp[-1]
             self.channels.append(before)
 
-    def forward(self, points: Tensor, features: Tensor | None = None) -> list[Level]:
-        check_inputs(points, features, self.in_features)
+    def forward(
+        self, points: Tensor, features: Tensor | None = None, *, offsets: Tensor | None = None
+    ) -> Levels:
+        check_inputs(points, features, self.in_features, offsets)
         joined = with_coordinates(points, features)
-        levels = abstract(self.stages, points, joined if self.xyz_features else features)
-        return [Level(points, joined), *levels]
+        levels = abstract(self.stages, points, joined if self.xyz_features else features, offsets)
+        return [level_of(points, joined, offsets), *levels]
 
 
 class PointNet2(Model):

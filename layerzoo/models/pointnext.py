@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from layerzoo.models.base import Level, Model, check_inputs, with_coordinates
+from layerzoo.models.base import Levels, Model, check_inputs, level_of, with_coordinates
 from layerzoo.models.hierarchy import abstract, hierarchy_head
 from layerzoo.nn import SetAbstraction
+from layerzoo.nn._shared_mlp import call_linear
 from layerzoo.ops._checks import as_count, as_counts, as_positive
 
 
@@ -45,10 +46,12 @@ class PointNeXtEncoder(nn.Module):
             )
             radius *= 1 if stride == 1 else radius_scaling
 
-    def forward(self, points: Tensor, features: Tensor | None = None) -> list[Level]:
-        check_inputs(points, features, self.in_features)
-        stem = self.stem(with_coordinates(points, features))
-        return [Level(points, stem), *abstract(self.stages, points, stem)]
+    def forward(
+        self, points: Tensor, features: Tensor | None = None, *, offsets: Tensor | None = None
+    ) -> Levels:
+        check_inputs(points, features, self.in_features, offsets)
+        stem = call_linear(self.stem, with_coordinates(points, features))
+        return [level_of(points, stem, offsets), *abstract(self.stages, points, stem, offsets)]
 
 
 class PointNeXt(Model):

@@ -6,11 +6,10 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from layerzoo.models.base import Level, Model, check_inputs, with_coordinates
+from layerzoo.models.base import Levels, Model, check_inputs, level_of, nearest, with_coordinates
 from layerzoo.models.heads import JoinedPool, task_head
 from layerzoo.models.segmentation import PerPointHead
 from layerzoo.nn import NeighborConv
-from layerzoo.ops import knn
 from layerzoo.ops._checks import as_count, as_counts, check_floats
 
 LayerFactory = Callable[[int, int, int], nn.Module]
@@ -35,15 +34,22 @@ class StackEncoder(nn.Module):
         sizes = pairwise([3 + in_features, *self.channels])
         self.layers = nn.ModuleList(layer(before, after, k) for before, after in sizes)
 
-    def forward(self, points: Tensor, features: Tensor | None = None) -> list[Level]:
-        check_inputs(points, features, self.in_features)
-        index = knn(points.detach(), points.detach(), self.k).index
-        features = with_coordinates(points, features)
+    def forward(
+        self, points: Tensor, features: Tensor | None = None, *, offsets: Tensor | None = None
+    ) -> Levels:
+        check_inputs(points, features, self.in_features, offsets)
+        graph, features = (
+            (points, nearest(points, self.k, offsets)),
+            with_coordinates(points, features),
+        )
+        if offsets is not None:  # Its indices are rows, so a layer can take it for one cloud.
+            graph, features = (graph[0][None], graph[1][None]), features[None]
         levels = []
         for layer, width in zip(self.layers, self.channels, strict=True):
-            features = layer(points, features, index)
-            check_floats(f"the result of {type(layer).__name__}", features, *index.shape[:2], width)
-            levels.append(Level(points, features))
+            features = layer(graph[0], features, graph[1])
+            name = f"the result of {type(layer).__name__}"
+            check_floats(name, features, *graph[0].shape[:2], width)
+            levels.append(level_of(points, features if offsets is None else features[0], offsets))
         return levels
 
 
@@ -76,7 +82,7 @@ class Stack(Model):
             num_classes,
             num_points,
             per_point=partial(PerPointHead, encoder.channels),
-            pool=partial(JoinedPool, encoder.channels, embedding, fused=False),
+            pool=partial(JoinedPool, encoder.channels, embedding),
             hidden=(embedding,),
             dropout=dropout,
         )

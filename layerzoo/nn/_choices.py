@@ -27,7 +27,7 @@ class _Function(nn.Module):
         return getattr(self.function, "__name__", "")
 
 
-def build_activation(activation: Activation) -> nn.Module:
+def build_activation(activation: Activation, negative_slope: float = 0.01) -> nn.Module:
     """From a name in `torch.nn`, a class, a module (which is copied), a function, or None."""
     if activation is None:
         return nn.Identity()
@@ -37,7 +37,7 @@ def build_activation(activation: Activation) -> nn.Module:
                 "activation must name one of torch.nn's, such as 'relu', 'leaky_relu' or 'gelu', "
                 f"got {activation!r}"
             )
-        return found()
+        return nn.LeakyReLU(negative_slope) if found is nn.LeakyReLU else found()
     if isinstance(activation, type) and issubclass(activation, nn.Module):
         return activation()
     if isinstance(activation, nn.Module):

@@ -38,7 +38,7 @@ def share_and_track(norm: Any, moments: Tensor) -> tuple[Tensor, str]:
     """The moments over all ranks, and the name of their group. Updates the running statistics."""
     if group := process_group(norm):
         moments = _merge_ranks(moments, group)
-    if norm.training and norm.track_running_stats and norm.running_mean is not None:
+    if norm.training and norm.track_running_stats and norm._buffers["running_mean"] is not None:
         track(moments, norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.momentum)
     return moments, group
 

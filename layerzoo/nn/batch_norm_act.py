@@ -69,25 +69,33 @@ def normalize(
         normalized = call_norm(norm, features, counted)
         return _activate(activation, normalized if residual is None else normalized + residual)
 
-    wide = wide_type(features.dtype)
-    weight, bias, mean, variance = _statistics.tensors_of(norm, wide)
     if features.dim() < 2 or features.shape[-1] != norm.num_features:
         raise ValueError(
             f"features must have shape (P, {norm.num_features}), got {tuple(features.shape)}"
         )
-    fused = kernel_activation(activation)
-    inputs, settings = (
-        (features, residual, counted, weight, bias),
-        (norm.eps, *(fused or (1.0, False))),
-    )
+    if fused := kernel_activation(activation):
+        return fused_normalize(features, norm, *fused, residual, counted)
+    return _activate(activation, fused_normalize(features, norm, 1.0, False, residual, counted))
+
+
+def fused_normalize(
+    features: Tensor,
+    norm: Any,
+    slope: float,
+    is_gelu: bool,
+    residual: Tensor | None,
+    counted: Tensor | None,
+) -> Tensor:
+    """`normalize` where the caller has made sure that the kernel may stand in for `norm`."""
+    wide = wide_type(features.dtype)
+    weight, bias, mean, variance = _statistics.tensors_of(norm, wide)
+    inputs, settings = (features, residual, counted, weight, bias), (norm.eps, slope, is_gelu)
     if not _statistics.uses_batch(norm):
-        result = steps.apply(*inputs, None, mean, variance, *settings, "")
-    elif running := _statistics.kernel_running(norm, wide):
-        result = steps.train(*inputs, *running, *settings)[0]
-    else:
-        moments, group = _statistics.share_and_track(norm, steps.moments(features, counted))
-        result = steps.apply(*inputs, moments, None, None, *settings, group)
-    return result if fused else _activate(activation, result)
+        return steps.apply(*inputs, None, mean, variance, *settings, "")
+    if running := _statistics.kernel_running(norm, wide):
+        return steps.train(*inputs, *running, *settings)[0]
+    moments, group = _statistics.share_and_track(norm, steps.moments(features, counted))
+    return steps.apply(*inputs, moments, None, None, *settings, group)
 
 
 def call_norm(norm: nn.Module, features: Tensor, counted: Tensor | None = None) -> Tensor:

@@ -1,41 +1,47 @@
 """A local layer whose kernels are written in CuPy."""
 
-import torch
 from torch import Tensor, nn
 
-from layerzoo.nn._checks import check_local_inputs
+from layerzoo.nn._choices import Activation, Norm, build_activation, build_norm
 from layerzoo.nn._cupy_max import neighbor_max
-from layerzoo.ops._checks import as_count, wide_type
+from layerzoo.nn._fusing import is_stock
+from layerzoo.nn._local_layer import LocalLayer, max_with_encoding, without_padding
+from layerzoo.nn.batch_norm_act import normalize
 
 
-class CupyPool(nn.Module):
-    """`relu(norm(max_j(A f_j + B (p_j - p_i))))` over the neighbours j of each point i.
+class CupyPool(LocalLayer):
+    """`activation(norm(max_j(A f_j + B (p_j - p_i))))` over the neighbours j of each point i.
 
     The maximum and its gradient are array ops: CuPy kernels on a GPU, NumPy on the CPU. `k` is
-    part of the local-layer contract; any number of neighbours works.
+    part of the local-layer contract; any number of neighbours works. `norm` and `activation` are as
+    in `EdgeConv`.
     """
 
-    def __init__(self, in_channels: int, out_channels: int, k: int) -> None:
-        super().__init__()
-        self.in_channels = as_count("in_channels", in_channels, 1)
-        self.out_channels = as_count("out_channels", out_channels, 1)
-        self.k = as_count("k", k, 1)
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        k: int,
+        *,
+        norm: Norm = "batch_norm",
+        activation: Activation = "relu",
+    ) -> None:
+        super().__init__(in_channels, out_channels, k)
         self.from_features = nn.Linear(in_channels, out_channels, bias=False)
         self.from_points = nn.Linear(3, out_channels, bias=False)
-        self.norm = nn.BatchNorm1d(out_channels)
+        self.norm = build_norm(norm, out_channels)
+        self.activation = build_activation(activation)
 
-    def forward(self, points: Tensor, features: Tensor, index: Tensor) -> Tensor:
-        """(B, N, 3), (B, N, in_channels) and (B, N, k) to (B, N, out_channels)."""
-        check_local_inputs(points, features, index, self.in_channels, self.from_features.weight)
-
-        # B p_i is the same for all of a point's neighbours, so it is subtracted after the maximum.
-        # That difference cancels, hence the full precision and the centring.
-        weight = self.from_points.weight
-        wide = wide_type(weight.dtype)
-        with torch.autocast(points.device.type, enabled=False):
-            centered = (points - points.mean(1, keepdim=True)).to(wide)
-            position = nn.functional.linear(centered, weight.to(wide))
+    def _convolve(self, points: Tensor, features: Tensor, index: Tensor) -> Tensor:
+        counted, features = without_padding(features, index)
         projected = self.from_features(features)
-        largest, winner = neighbor_max(projected + position, index)
-        pooled = (largest - position).where(winner >= 0, 0).to(projected.dtype)
-        return self.norm(pooled.flatten(0, 1)).relu().view_as(pooled)
+        if is_stock(self.from_points, nn.Linear) and self.from_points.bias is None:
+            # B p_i is the same for all of a point's neighbours, so it is subtracted after the
+            # maximum. Far from the origin that difference cancels, hence float64.
+            coordinates = without_padding(points, index)[1].double()
+            position = nn.functional.linear(coordinates, self.from_points.weight.double())
+            largest, winner = neighbor_max(projected + position, index)
+            pooled = (largest - position).where(winner >= 0, 0).to(projected.dtype)
+        else:
+            pooled = max_with_encoding(projected, index, points, self.from_points)
+        return normalize(pooled, self.norm, self.activation, None, counted)

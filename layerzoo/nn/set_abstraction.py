@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerzoo.nn import _fused_norm
-from layerzoo.nn._checks import check_features, check_like_weight, check_points
-from layerzoo.nn._shared_mlp import compute_dtype, shared_mlp
-from layerzoo.ops import ball_query, farthest_point_sample, gather_neighbors
-from layerzoo.ops._checks import as_count, as_positive, wide_type
+from layerzoo.nn import _grouped_mlp
+from layerzoo.nn._checks import check_features, check_points
+from layerzoo.nn._choices import Activation, Norm, build_activation
+from layerzoo.nn._ragged import Packing, kept_of, leading_rows, offsets_of, place_rows, totals_after
+from layerzoo.nn._shared_mlp import shared_mlp
+from layerzoo.ops import ball_query, farthest_point_sample, gather_neighbors, reduce_segments
+from layerzoo.ops._checks import as_count, as_positive
 
 
 class SetAbstraction(torch.nn.Module):
     """Samples centres, groups the ball around each, and takes the max of an MLP over each group.
 
-    The MLP sees `[p_j - p_i, f_j]` and has a linear map, BatchNorm and ReLU for each width. A ball
-    takes its first `k` points; with fewer it repeats the first, as the published networks do. The
-    layer can't be differentiated twice.
+    The MLP sees `[p_j - p_i, f_j]` and has a linear map, norm and activation for each width. A ball
+    takes its first `k` points; with fewer it repeats the first, as the published networks do.
 
     Args:
         in_channels: width of the input features, which may be 0.
@@ -27,7 +28,9 @@ class SetAbstraction(torch.nn.Module):
         radius: of a ball. With None, the whole cloud is one group around the origin.
         k: points in a group.
         normalize_offsets: divide `p_j - p_i` by the radius.
-        residual: add a linear map of the centre's own features before the last ReLU.
+        residual: add a linear map of the centre's own features before the last activation.
+        norm: as in `EdgeConv`.
+        activation: likewise.
     """
 
     def __init__(
@@ -40,6 +43,8 @@ class SetAbstraction(torch.nn.Module):
         k: int = 32,
         normalize_offsets: bool = False,
         residual: bool = False,
+        norm: Norm = "batch_norm",
+        activation: Activation = "relu",
     ) -> None:
         super().__init__()
         self.in_channels = as_count("in_channels", in_channels)
@@ -51,64 +56,99 @@ class SetAbstraction(torch.nn.Module):
             raise ValueError("residual needs input features, got in_channels=0")
         self.radius = None if radius is None else as_positive("radius", radius)
         self.normalize_offsets = normalize_offsets
-        self.mlp = shared_mlp(3 + in_channels, channels, last_slope=1.0 if residual else 0.0)
+        self.mlp = shared_mlp(3 + in_channels, channels, activation, norm, not residual)
         self.out_channels = channels[-1]
         self.skip = torch.nn.Linear(in_channels, self.out_channels) if residual else None
+        self.activation = build_activation(activation) if residual else None
 
     def forward(
-        self, points: Tensor, features: Tensor | None = None, *, sampled: bool = False
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        points: Tensor,
+        features: Tensor | None = None,
+        *,
+        sampled: bool = False,
+        lengths: Tensor | None = None,
+        offsets: Tensor | None = None,
+        total: int | None = None,
+    ) -> tuple[Tensor, ...]:
         """`(B, N, 3)`, `(B, N, in_channels)` to centres `(B, M, 3)` and `(B, M, channels[-1])`.
 
-        `sampled` says that `points` are in the order of a farthest point sampling, as the centres
-        of an earlier stage are. Sampling them again would give their first M, so it is skipped.
+        Packed points give packed centres. With `lengths` or `offsets`, those of the centres come
+        third, and the call waits for the device to learn their number.
+
+        Args:
+            points: (B, N, 3), or packed (P, 3).
+            features: (B, N, in_channels), or (P, in_channels).
+            sampled: says that each cloud is in the order of a farthest point sampling, as the
+                centres of an earlier stage are. Sampling again would give its first points.
+            lengths: (B,), of a padded batch. The centres' padding is 0.
+            offsets: (B + 1,), of a packed batch.
+            total: the number of centres of a packed batch, which spares the wait.
         """
-        check_points(points)
+        check_points(points, lengths, offsets)
         check_features("features", features, points, self.in_channels)
+        features = points[..., :0] if features is None else features
+        if offsets is not None:
+            return self._packed(points, features, sampled, offsets, total)
+        if lengths is not None:
+            return self._padded(points, features, sampled, lengths)
+        if points.dim() == 2:
+            centers, pooled = self._full(points[None], features[None], sampled)
+            return centers.squeeze(0), pooled.squeeze(0)
+        return self._full(points, features, sampled)
+
+    def _full(self, points: Tensor, features: Tensor, sampled: bool) -> tuple[Tensor, Tensor]:
         if self.radius is None:
-            centers = points.new_zeros(points.shape[0], 1, 3)
-            return centers, self._pool(features, None, points.unsqueeze(1))
-
+            return points.new_zeros(points.shape[0], 1, 3), self._pool(features, points)
         count = (points.shape[1] + self.stride - 1) // self.stride
-        chosen = None if sampled or self.stride == 1 else farthest_point_sample(points, count)
-
-        def at_centers(values: Tensor) -> Tensor:
-            return (
-                values[:, :count].contiguous()
-                if chosen is None
-                else gather_neighbors(values, chosen)
-            )
-
-        centers = at_centers(points)
-        index = ball_query(centers.detach(), points.detach(), self.radius, self.k).index
-        index = torch.maximum(index, index[..., :1])  # hits are in index order, and empty is -1
-        members = gather_neighbors(points, index).to(wide_type(points.dtype))
-        pooled = self._pool(features, index, members - centers.unsqueeze(2))
-        if self.skip is not None and features is not None:
-            pooled = torch.relu(pooled + self.skip(at_centers(features)))
-        return centers, pooled
-
-    def _pool(self, features: Tensor | None, index: Tensor | None, offsets: Tensor) -> Tensor:
-        layers: Any = self.mlp  # of LinearNorm, which Sequential's type can't say
-        first, *rest = layers
-        # The features' share of the first linear map runs once a point, before they are gathered.
-        offset_weight, feature_weight = first.linear.weight.split([3, self.in_channels], dim=1)
-        if self.normalize_offsets:
-            offset_weight = offset_weight / self.radius
-        if features is not None and self.in_channels > 0:
-            check_like_weight("features", features, feature_weight)
-            projected = torch.nn.functional.linear(features, feature_weight)
+        if sampled or self.stride == 1:
+            centers, chosen = points[:, :count].contiguous(), ()
         else:
-            shape = offsets.shape[0], 0, offset_weight.shape[0]
-            projected, index = offsets.new_empty(shape, dtype=compute_dtype(offset_weight)), None
-        hidden = _fused_norm.activate_groups(
-            projected, index, offsets, offset_weight, first.norm, first.slope
+            rows = farthest_point_sample(points, count)
+            centers, chosen = gather_neighbors(points, rows), (rows,)
+        found = ball_query(_detached(centers), _detached(points), self.radius, self.k).index
+        return centers, self._pool(features, points, centers, found, *chosen)
+
+    def _packed(
+        self, points: Tensor, features: Tensor, sampled: bool, offsets: Tensor, total: int | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if self.radius is None:
+            clouds = offsets.shape[0] - 1
+            rows = self._pool(features.unsqueeze(1), points.unsqueeze(1)).squeeze(1)
+            ends = torch.arange(clouds + 1, device=offsets.device, dtype=offsets.dtype)
+            return points.new_zeros(clouds, 3), reduce_segments(rows, offsets), ends
+        if self.stride == 1:
+            centers, ends, chosen = points, offsets, ()
+        else:
+            counts = kept_of(offsets, self.stride)
+            ends = offsets_of(counts).to(offsets.dtype)
+            total = totals_after(offsets, [self.stride])[0] if total is None else total
+            if sampled:
+                rows = leading_rows(offsets, ends, total)
+            else:
+                rows = farthest_point_sample(points, counts, offsets=offsets, capacity=total)
+            centers, chosen = gather_neighbors(points, rows), (rows,)
+        bounds: Any = {"query_offsets": ends, "offsets": offsets}
+        found = ball_query(centers.detach(), points.detach(), self.radius, self.k, **bounds).index
+        as_one_cloud = (tensor[None] for tensor in (features, points, centers, found, *chosen))
+        return centers, self._pool(*as_one_cloud).squeeze(0), ends
+
+    def _padded(
+        self, points: Tensor, features: Tensor, sampled: bool, lengths: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        packing = Packing(lengths, points)
+        centers, pooled, ends = self._packed(
+            packing.pack(points), packing.pack(features), sampled, packing.offsets, None
         )
-        if not rest:
-            return hidden.max(dim=2).values
-        for layer in rest[:-1]:
-            hidden = layer(hidden)
-        return rest[-1].max_pool(hidden)
+        clouds = points.shape[0]
+        most = 1 if self.radius is None else (points.shape[1] + self.stride - 1) // self.stride
+        rows = leading_rows(torch.arange(clouds, device=ends.device) * most, ends, centers.shape[0])
+        padded = [place_rows(packed, rows, (clouds, most)) for packed in (centers, pooled)]
+        return padded[0], padded[1], ends.diff().to(lengths.dtype)
+
+    def _pool(self, *groups: Tensor) -> Tensor:
+        scale = 1 / self.radius if self.normalize_offsets and self.radius else 1.0
+        return _grouped_mlp.pool(groups, scale, self.mlp, self.skip, self.activation)
 
     def extra_repr(self) -> str:
         if self.radius is None:
@@ -117,3 +157,7 @@ class SetAbstraction(torch.nn.Module):
             f"stride={self.stride}, radius={self.radius}, k={self.k}, "
             f"normalize_offsets={self.normalize_offsets}"
         )
+
+
+def _detached(points: Tensor) -> Tensor:
+    return points.detach() if points.requires_grad else points

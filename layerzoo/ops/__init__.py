@@ -6,6 +6,7 @@ from layerzoo.ops import (  # noqa: F401
     _batch_norm_act,
     _layer_norm,
     _neighbor_filter,
+    _offset_max,
     batch_vector,
     channel_sum,
     edge_list,

@@ -3,7 +3,8 @@
 Each of three kinds of input (rows, pooled groups, edges) has the same four steps: `moments`,
 `apply`, and for the gradient `sums` and `backward`. They are separate ops because ranks that share
 a BatchNorm exchange numbers between them. `apply` carries the whole gradient, including the part
-that flows through the batch's moments.
+that flows through the batch's moments. Where that gradient is differentiated in turn, the same
+steps run as torch ops, on moments that are measured anew so that they have derivatives.
 """
 
 from collections.abc import Callable
@@ -12,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerzoo.ops._batch_norm_act import sum_over_ranks
+from layerzoo.ops._batch_norm_act import refuse_shared_twice, sum_over_ranks
 from layerzoo.ops._checks import wide_type
-from layerzoo.ops._registry import define, refuse_second_derivative
+from layerzoo.ops._registry import define
 from layerzoo.ops.scatter import scatter_neighbors
 from layerzoo.reference import batch_norm as reference
 
@@ -32,9 +33,7 @@ def _step(name: str, signature: str, fake: Callable[..., Any], **autograd: Any) 
 
 
 def _gradient_step(name: str, signature: str, fake: Callable[..., Any]) -> Any:
-    return _step(
-        name, signature, fake, backward=refuse_second_derivative("a fused BatchNorm layer")
-    )
+    return _step(name, signature, fake, backward=refuse_shared_twice)
 
 
 def _per_channel(x: Tensor, rows: int) -> Tensor:
@@ -63,6 +62,14 @@ def _batch_sums(ctx: Any, moments: Tensor, sums: Tensor) -> Tensor | None:
     return sum_over_ranks(sums, ctx.process_group) if ctx.process_group else sums
 
 
+def _will_be_differentiated(ctx: Any) -> bool:
+    return torch.is_grad_enabled() and not ctx.process_group
+
+
+def _remeasured(norm: tuple[Any, ...], measure: Callable[[], Tensor]) -> tuple[Any, ...]:
+    return norm if norm[0].shape[0] == 2 else (measure(), *norm[1:])
+
+
 def _norm_gradients(sums: Tensor) -> tuple[Tensor | None, ...]:
     return None, sums[1], sums[0], None, None, None
 
@@ -86,8 +93,12 @@ def _rows_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, index, offsets, offset_weight = inputs
     needs_x, needs_offsets = ctx.needs_input_grad[0], ctx.needs_input_grad[2]
     grad = grad.contiguous()
-    sums = _rows_sums(grad, *inputs, *norm)
-    grad_rows, grad_weight = _rows_backward(
+    sum_up, backward = _rows_sums, _rows_backward
+    if _will_be_differentiated(ctx):
+        sum_up, backward = reference.rows_sums, reference.rows_backward
+        norm = _remeasured(norm, lambda: reference.rows_moments(*inputs))
+    sums = sum_up(grad, *inputs, *norm)
+    grad_rows, grad_weight = backward(
         grad, _batch_sums(ctx, norm[0], sums), needs_x or needs_offsets, *inputs, *norm
     )
     grad_x = grad_offsets = None
@@ -143,12 +154,16 @@ def _pool_gradient(ctx: Any, grad_max: Tensor, grad_mean: Tensor) -> tuple[Tenso
     inputs, norm = _saved(ctx)
     x, projection, _, _ = inputs
     grads = grad_max.contiguous(), grad_mean.contiguous() if ctx.with_mean else None
-    sums = _pool_sums(*grads, *inputs, *norm)
-    grad_y = _pool_backward(*grads, _batch_sums(ctx, norm[0], sums), *inputs, *norm)
+    sum_up, backward = _pool_sums, _pool_backward
+    if _will_be_differentiated(ctx):
+        sum_up, backward = reference.pool_sums, reference.pool_backward
+        norm = _remeasured(norm, lambda: reference.pool_moments(x, projection, norm[1])[0])
+    sums = sum_up(*grads, *inputs, *norm)
+    grad_y = backward(*grads, _batch_sums(ctx, norm[0], sums), *inputs, *norm)
     grad_x, grad_projection = grad_y, None
     if projection is not None:
         if ctx.needs_input_grad[1]:
-            grad_projection = grad_y.flatten(0, 1).t() @ x.flatten(0, 1)
+            grad_projection = grad_y.reshape(-1, grad_y.shape[2]).t() @ x.flatten(0, 1)
         grad_x = grad_y @ projection if ctx.needs_input_grad[0] else None
     return grad_x, grad_projection, None, None, None, *_norm_gradients(sums)
 
@@ -187,11 +202,16 @@ def _fake_edge_moments(uv: Tensor, index: Tensor, weight: Tensor) -> tuple[Tenso
 
 def _edge_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     inputs, norm = _saved(ctx)
-    uv, _, best, _, _, degree = inputs
+    uv, index, best, slot, _, degree = inputs
     grad = grad.contiguous()
-    sums = _edge_sums(grad, uv, best, degree, *norm)
+    sum_up, backward = _edge_sums, _edge_backward
+    if _will_be_differentiated(ctx):
+        sum_up, backward = reference.edge_sums, reference.edge_backward
+        norm = _remeasured(norm, lambda: reference.edge_moments(uv, index, norm[1])[0])
+        best = inputs[2] = reference.winning_edges(uv, index, slot)
+    sums = sum_up(grad, uv, best, degree, *norm)
     deterministic = torch.are_deterministic_algorithms_enabled()
-    grad_uv = _edge_backward(grad, _batch_sums(ctx, norm[0], sums), *inputs, deterministic, *norm)
+    grad_uv = backward(grad, _batch_sums(ctx, norm[0], sums), *inputs, deterministic, *norm)
     return grad_uv, None, None, None, None, None, *_norm_gradients(sums)
 
 

@@ -187,6 +187,12 @@ def edge_moments(
     return _moments(y, present), best, slot, mean.to(uv.dtype), degree.squeeze(-1)
 
 
+def winning_edges(uv: Tensor, index: Tensor, slot: Tensor) -> Tensor:
+    """The `best` of `edge_moments`, as a function of `uv`."""
+    y, present = _edges(uv, index)
+    return y.where(present, 0).gather(2, slot.long().unsqueeze(2)).squeeze(2)
+
+
 def edge_apply(
     uv: Tensor, index: Tensor, best: Tensor, slot: Tensor, mean: Tensor, degree: Tensor, *norm: Any
 ) -> Tensor:

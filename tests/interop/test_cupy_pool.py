@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 from support.cli import TINY_SHAPES, train
+from support.plain_layers import normalize
 from torch.testing import assert_close
 
 from layerzoo.nn import CupyPool
@@ -22,7 +23,7 @@ def by_definition(layer, points, features, index):
     edges = layer.from_features(features[clouds, index])
     edges = edges + layer.from_points(points[clouds, index] - points[:, :, None])
     pooled = edges.masked_fill(index[..., None] < 0, -torch.inf).amax(2).nan_to_num(neginf=0)
-    return layer.norm(pooled.flatten(0, 1)).relu().view_as(pooled)
+    return normalize(layer.norm, pooled, counted=(index >= 0).any(dim=2)).relu()
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])

@@ -1,37 +1,25 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from support import ops as check
+from support.twins import assert_matches_twin, unsettle
 
 from layerzoo.nn import NeighborConv, NeighborFill
 
 
-def sample(device):
-    layer = NeighborConv(5, 8, 4).to(device).double()
+def sample(device, width=8):
+    layer = NeighborConv(5, width, 4).to(device).double()
     torch.nn.init.normal_(layer.slopes)
     points, features = (torch.randn(2, 6, c, device=device).double() for c in (3, 5))
     index = torch.randint(-1, 6, (2, 6, 4), device=device)
+    index[0, 0] = -1
     return layer, points.requires_grad_(), features.requires_grad_(), index
 
 
-def plain(layer, points, features, index):
-    clouds, filled = torch.arange(2, device=index.device)[:, None, None], (index >= 0)[..., None]
-    maps = F.relu(layer.maps_norm(layer.maps(features).mT)).mT
-    neighbors = (maps[clouds, index] * filled).unflatten(3, (3, -1))
-    offsets = (points[clouds, index] - points[:, :, None]) * filled
-    offsets = offsets / (offsets.square().mean((2, 3), keepdim=True) + 1e-12).sqrt()
-    smoothed = torch.einsum("bnkac,ack->bnac", neighbors, layer.taps[..., 0])
-    sloped = torch.einsum("bnkac,ack,bnka->bnac", neighbors, layer.slopes[..., 0], offsets)
-    mixed = layer.mix(torch.cat([(smoothed + sloped).flatten(2) / layer.k, features], dim=2))
-    return F.relu(layer.norm(mixed.mT).mT)
-
-
-def test_equals_its_definition(device):
-    layer, *inputs = sample(device)
-    torch.testing.assert_close(
-        check.values_and_gradients(layer, *inputs),
-        check.values_and_gradients(lambda *inputs: plain(layer, *inputs), *inputs),
-    )
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("width", [8, 32])
+def test_equals_its_definition(device, training, width):
+    layer, *inputs = sample(device, width)
+    assert_matches_twin(unsettle(layer).train(training), *inputs)
 
 
 def test_coincident_points_under_autocast(device):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layerzoo import nn, ops
-from layerzoo.nn._shared_mlp import LinearNorm
+from layerzoo.nn._shared_mlp import LinearNorm, Mlp
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -24,8 +24,14 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     return values.flatten(0, 1)[index.clamp(min=0) + starts]
 
 
-def normalize(norm: torch.nn.Module, x: Tensor) -> Tensor:
-    return norm(x.flatten(0, -2)).view(x.shape)
+def normalize(norm: torch.nn.Module, x: Tensor, counted: Tensor | None = None) -> Tensor:
+    """Rows that aren't counted are normalised by the statistics of those that are."""
+    if counted is None or not (norm.training and isinstance(norm, torch.nn.BatchNorm1d)):
+        return norm(x.flatten(0, -2)).view(x.shape)
+    variance, mean = torch.var_mean(x[counted], dim=0, correction=0)
+    others = (x - mean) / (variance + norm.eps).sqrt()
+    others = others * norm.weight + norm.bias if norm.affine else others
+    return others.index_put((counted,), norm(x[counted]))
 
 
 def masked_max(edges: Tensor, present: Tensor) -> Tensor:
@@ -34,16 +40,12 @@ def masked_max(edges: Tensor, present: Tensor) -> Tensor:
 
 
 class PlainLinearNorm(LinearNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        x = normalize(self.norm, self.linear(x))
-        return x if self.slope == 1 else F.leaky_relu(x, self.slope, inplace=True)
+    def forward(self, x: Tensor, counted: Tensor | None = None) -> Tensor:
+        return self.activation(normalize(self.norm, self.linear(x), counted))
 
-    def max_pool(self, x: Tensor) -> Tensor:
-        return self(x).max(dim=-2).values
 
-    def max_mean_pool(self, x: Tensor) -> Tensor:
-        x = self(x)
-        return torch.cat([x.max(dim=-2).values, x.mean(dim=-2)], dim=-1)
+class PlainMlp(Mlp):
+    forward = torch.nn.Sequential.forward
 
 
 class PlainEdgeConv(nn.EdgeConv):
@@ -51,10 +53,10 @@ class PlainEdgeConv(nn.EdgeConv):
         present = index >= 0
         if present.all():
             edges = normalize(self.norm, self._edges(features, index))
-            return F.leaky_relu(edges, self.negative_slope, inplace=True).max(dim=2).values
+            return self.activation(edges).max(dim=2).values
         edges = self._edges(features, index)
         edges = edges.index_put((present,), self.norm(edges[present]))
-        return masked_max(F.leaky_relu(edges, self.negative_slope), present)
+        return masked_max(self.activation(edges), present)
 
     def _edges(self, features: Tensor, index: Tensor) -> Tensor:
         neighbors = take(features, index)
@@ -65,8 +67,23 @@ class PlainEdgeConv(nn.EdgeConv):
 class PlainNeighborPool(nn.NeighborPool):
     def forward(self, points: Tensor, features: Tensor, index: Tensor) -> Tensor:
         offsets = take(points, index) - points.unsqueeze(2)
-        edges = take(self.mlp(features), index) + self.position(offsets)
-        return normalize(self.norm, masked_max(edges, index >= 0)).relu()
+        counted = (index >= 0).any(dim=2)
+        edges = take(self.mlp(features, counted), index) + self.position(offsets)
+        return self.activation(normalize(self.norm, masked_max(edges, index >= 0), counted))
+
+
+class PlainNeighborConv(nn.NeighborConv):
+    def forward(self, points: Tensor, features: Tensor, index: Tensor) -> Tensor:
+        filled, counted = (index >= 0).unsqueeze(3), (index >= 0).any(dim=2)
+        counted = None if counted.all() else counted
+        maps = self.maps_activation(normalize(self.maps_norm, self.maps(features), counted))
+        neighbors = (take(maps, index) * filled).unflatten(3, (3, -1))
+        offsets = (take(points, index) - points.unsqueeze(2)) * filled
+        offsets = offsets / (offsets.square().mean((2, 3), keepdim=True) + 1e-12).sqrt()
+        taps, slopes = (weight[..., 0].permute(2, 0, 1) for weight in (self.taps, self.slopes))
+        convolved = (neighbors * (taps + slopes * offsets.unsqueeze(4))).mean(2).flatten(2)
+        mixed = self.mix(torch.cat([convolved, features], dim=2))
+        return self.activation(normalize(self.norm, mixed, counted))
 
 
 class PlainSetAbstraction(nn.SetAbstraction):
@@ -89,7 +106,7 @@ class PlainSetAbstraction(nn.SetAbstraction):
             offsets = offsets / self.radius
         pooled = self.mlp(torch.cat([offsets, take(features, index)], dim=-1)).max(dim=2).values
         if self.skip is not None:
-            pooled = (pooled + self.skip(take(features, chosen))).relu()
+            pooled = self.activation(pooled + self.skip(take(features, chosen)))
         return centers, pooled
 
 
@@ -112,6 +129,8 @@ _TWINS = {
     twin.__base__: twin
     for twin in (
         PlainLinearNorm,
+        PlainMlp,
+        PlainNeighborConv,
         PlainEdgeConv,
         PlainNeighborPool,
         PlainSetAbstraction,

@@ -1,7 +1,11 @@
 """Holds a module with fused layers to its plain twin."""
 
+import copy
+from unittest import mock
+
 import torch
 
+from layerzoo.nn import _eager
 from support.plain_layers import as_plain
 
 # Relative to each tensor's norm.
@@ -11,7 +15,7 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, tor
 def unsettle(module):
     """Gives every BatchNorm scales of both signs and of 0, and unusual running statistics."""
     for norm in module.modules():
-        if isinstance(norm, torch.nn.BatchNorm1d):
+        if isinstance(norm, torch.nn.BatchNorm1d) and norm.affine:
             with torch.no_grad():
                 norm.weight.uniform_(0.5, 1.5).mul_(torch.randn_like(norm.weight).sign())[0] = 0
                 norm.bias.normal_(std=0.5)
@@ -31,7 +35,12 @@ def with_exact_products(module, features):
     return features.round().clamp(-2, 2)
 
 
-def run(module, inputs, dtype=None):
+def composed():
+    """A context in which layers run op by op, as they do under a compiler."""
+    return mock.patch.object(_eager, "is_available", lambda _: False)
+
+
+def run(module, inputs, dtype=None, learns_points=False, **options):
     """The result, every gradient under a fixed random upstream one, and the buffers, by name."""
     inputs = [
         x.detach().to(dtype or x.dtype).requires_grad_()
@@ -39,9 +48,11 @@ def run(module, inputs, dtype=None):
         else x
         for x in inputs
     ]
+    if len(inputs) > 1:  # Coordinates that need a gradient keep a layer from its shortcut.
+        inputs[0].requires_grad_(learns_points)
     module.zero_grad()
-    result = module(*inputs)
-    result = result[-1] if isinstance(result, tuple) else result
+    result = module(*inputs, **options)
+    result = result[1] if isinstance(result, tuple) else result
     upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(0))
     result.backward(upstream.bfloat16().to(result))
     return {
@@ -65,9 +76,18 @@ def assert_near(found, expected, tolerance):
 
 
 def assert_matches_twin(module, *inputs):
-    """The twin runs in float64 on the same rounded inputs and weights."""
+    """Op by op and as one call. The twin runs in float64 on the same rounded inputs and weights."""
     dtype = next(module.parameters()).dtype
-    expected = run(as_plain(module).double(), inputs, torch.float64)
-    found = run(module, inputs)
+    expected = run(as_plain(module).double(), inputs, torch.float64, learns_points=True)
+    with composed():
+        found = run(copy.deepcopy(module), inputs, learns_points=True)
     assert found["result"].dtype == dtype
     assert_near(found, expected, TOLERANCES[dtype])
+
+    if dtype.itemsize == 2:  # The shortcut takes float32 norms, as under autocast.
+        for norm in module.modules():
+            if isinstance(norm, torch.nn.BatchNorm1d):
+                norm.float()
+    found = run(module, inputs)
+    assert found["result"].dtype == dtype
+    assert_near(found, expected | ({"input 0": None} if len(inputs) > 1 else {}), TOLERANCES[dtype])

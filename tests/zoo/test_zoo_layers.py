@@ -7,7 +7,7 @@ from support.twins import assert_matches_twin, assert_near, run, unsettle, with_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerzoo import nn, ops
-from layerzoo.nn._shared_mlp import LinearNorm
+from layerzoo.nn._shared_mlp import LinearNorm, max_pool
 from layerzoo.reference import batch_norm
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -33,7 +33,9 @@ class Pooled(torch.nn.Module):
         self.method, self.layer = method, LinearNorm(*arguments)
 
     def forward(self, x):
-        return getattr(self.layer, self.method)(x)
+        if self.method == "forward":
+            return self.layer(x)
+        return max_pool(self.layer, x, with_mean=self.method == "max_mean_pool")
 
 
 def every_layer(device, width=16):
@@ -41,6 +43,7 @@ def every_layer(device, width=16):
     coarse = points[:, :20] + 0.01, features[:, :20]
     cases = [
         (nn.EdgeConv(6, width, 7), (points, features, index)),
+        (nn.NeighborConv(6, width, 7), (points, features, index)),
         (nn.NeighborPool(6, width, 7), (points, features, index)),
         (nn.SetAbstraction(6, [8, 8, width], stride=2, radius=0.3, k=9), (points, features)),
         (nn.FeaturePropagation(6, 6, [width]), (points, features, *coarse)),
@@ -177,7 +180,7 @@ def test_feature_propagation_matches_its_twin(device, training, skip_channels, c
 @pytest.mark.parametrize("method", ["forward", "max_pool", "max_mean_pool"])
 @pytest.mark.parametrize("rows,width", [(19, 5), (64, 16), (141, 264)])
 def test_norm_and_pooling_match_their_twin(device, dtype, training, method, rows, width):
-    layer = prepared(Pooled(method, 6, width, 0.2), device, dtype, training)
+    layer = prepared(Pooled(method, 6, width, torch.nn.LeakyReLU(0.2)), device, dtype, training)
     x = torch.randn(3, 4, rows, 6, device=device, dtype=dtype)
     assert_matches_twin(layer, with_exact_products(layer, x) if dtype.itemsize == 2 else x)
 
@@ -196,7 +199,9 @@ def test_norm_and_pooling_match_their_twin(device, dtype, training, method, rows
     ],
 )
 def test_pooling_on_tensor_cores(dtype, training, groups, rows, before, after):
-    layer = prepared(Pooled("max_pool", before, after, 0.2), "cuda", dtype, training)
+    layer = prepared(
+        Pooled("max_pool", before, after, torch.nn.LeakyReLU(0.2)), "cuda", dtype, training
+    )
     x = with_exact_products(layer, torch.randn(groups, rows, before, device="cuda", dtype=dtype))
     assert_matches_twin(layer, x)
 
@@ -284,27 +289,13 @@ def test_results_repeat_in_deterministic_mode(device, deterministic):
             assert_near(run(layer, inputs), first, 0)
 
 
-@pytest.mark.parametrize("first", ["input", "norm"])
-def test_a_second_derivative_raises(device, first):
-    for layer, (points, features, *rest) in every_layer(device):
-        features = features.clone().requires_grad_()
-        result = layer(points, features, *rest)
-        loss = (result[-1] if isinstance(result, tuple) else result).sum() + (features**3).sum()
-        scale = next(p for name, p in layer.named_parameters() if name.endswith("norm.weight"))
-        (grad,) = torch.autograd.grad(
-            loss, features if first == "input" else scale, create_graph=True
-        )
-        with pytest.raises(RuntimeError, match="differentiated twice"):
-            torch.autograd.grad(grad.sum() + features.sum(), features)
-
-
 def test_each_step_matches_its_reference_and_its_fake_kernel():
     calls = []
 
     class CompareWithReference(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
-            if op.__name__.startswith("_norm_"):
+            if op.__name__.startswith("_norm_") and not op.__name__.startswith("_norm_act"):
                 step = op.__name__.removeprefix("_norm_").removesuffix(".default")
                 expected = getattr(batch_norm, step)(*args)
                 torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)

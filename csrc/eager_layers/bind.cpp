@@ -1,0 +1,59 @@
+// Whole layers in one call each way, for eager mode, where the host's time per op is what counts.
+//
+// They compute what layerzoo/nn/_fused_norm.py composes of ops. No traced program ever holds them,
+// so their schemas are no promise, and they have a namespace of their own.
+#include "eager_layers/edge_conv.h"
+#include "eager_layers/mlp.h"
+#include "eager_layers/neighbor_conv.h"
+#include "eager_layers/set_abstraction.h"
+
+namespace layerzoo::eager_layers {
+namespace {
+
+using Numbers = std::vector<double>;
+
+template <typename Body>
+auto with_layer(int64_t kind, Pass& pass, const Tensors& inputs, const Numbers& options,
+                const Body& body) {
+  if (kind == 0) return body(Mlp(pass, inputs, options));
+  if (kind == 1) return body(EdgeConv(pass, inputs, options));
+  if (kind == 2) return body(NeighborConv(pass, inputs, options));
+  return body(SetAbstraction(pass, inputs, options));
+}
+
+// The result as `result_type`, then the tape if it is to be kept.
+Tensors forward(int64_t kind, Tensors inputs, Tensors parameters, Tensors buffers, Numbers settings,
+                Numbers options, ScalarType type, ScalarType result_type, bool keeps_tape) {
+  Pass pass(inputs.at(0), type, {parameters, buffers, settings});
+  const Tensor result =
+      with_layer(kind, pass, inputs, options, [](auto layer) { return layer.forward(); });
+  Tensors results = {pass.cast(result, result_type)};
+  pass.make_copies();
+  if (keeps_tape) results.insert(results.end(), pass.tape.begin(), pass.tape.end());
+  return results;
+}
+
+// The gradients of the first input and of the parameters, where they are needed.
+Tensors backward(int64_t kind, Tensors inputs, Tensors parameters, Tensors buffers,
+                 Numbers settings, Numbers options, ScalarType type, Tensors tape, Tensor grad,
+                 bool needs_input, bool needs_weights) {
+  Pass pass(grad, type, {parameters, buffers, settings}, std::move(tape));
+  pass.needs_weights = needs_weights;
+  const Tensor upstream = pass.cast(pass.dense(grad));
+  pass.make_copies();
+  return pass.finish(with_layer(kind, pass, inputs, options,
+                                [&](auto layer) { return layer.backward(upstream, needs_input); }));
+}
+
+}  // namespace
+
+#ifdef USE_CUDA
+STABLE_TORCH_LIBRARY_IMPL(layerzoo_eager, CUDA, library) {
+#else
+STABLE_TORCH_LIBRARY_IMPL(layerzoo_eager, CPU, library) {
+#endif
+  library.impl("forward", TORCH_BOX(&forward));
+  library.impl("backward", TORCH_BOX(&backward));
+}
+
+}  // namespace layerzoo::eager_layers

@@ -1,0 +1,269 @@
+// Forward and backward through one unit: on rows, or pooled over groups of them.
+#pragma once
+
+#include "batch_norm_act/batch_norm_act.h"
+#include "eager_layers/pass.h"
+#include "fused_layers/fused_layers.h"
+
+namespace layerzoo::eager_layers {
+inline namespace LZ_DEVICE {
+
+using Activation = ActivationSteps<DeviceRuntime>;
+
+inline void use_moments(Unit& unit, const Tensor& moments) {
+  const Matrix rows(moments);
+  unit.norm.mean = rows.data();
+  unit.norm.variance = rows.row_range(kVariance, 1).data();
+  unit.norm.count = rows.row_range(kCount, 1).data();
+}
+
+// Where a `moments` step is to leave the batch's, which the unit then uses; nowhere in eval mode.
+inline Moments new_moments(Pass& pass, Unit& unit) {
+  if (!unit.of_batch) return {};
+  const Tensor moments = pass.push(pass.empty_wide({4, unit.channels()}));
+  use_moments(unit, moments);
+  return {output(moments), unit.running};
+}
+
+inline void pop_moments(Pass& pass, Unit& unit) {
+  if (unit.of_batch) use_moments(unit, pass.pop());
+}
+
+inline NormSums norm_gradients(Pass& pass, const Unit& unit) {
+  const size_t place = unit.place + 1 + unit.bias.has_value();
+  return {output(pass.gradient(place + 1)), output(pass.gradient(place))};
+}
+
+inline NormSums batch_sums(Pass& pass, const Unit& unit) {
+  return unit.of_batch ? norm_gradients(pass, unit) : NormSums{};
+}
+
+inline ActivatedRows rows_of(const Tensor& y, const bool* counted = nullptr) {
+  const Matrix rows(y);
+  return {rows.dtype(), rows.rows, rows.columns, rows.data(), nullptr, counted, false};
+}
+
+inline Tensor normalize(Pass& pass, Unit& unit, const Tensor& y, const bool* counted = nullptr) {
+  const ActivatedRows rows = rows_of(pass.push(y), counted);
+  if (unit.of_batch) Activation::moments(rows, new_moments(pass, unit), pass.call);
+  const Tensor result = pass.empty(sizes_of(y));
+  Activation::apply(rows, unit.norm, output(result), pass.call);
+  return result;
+}
+
+inline Tensor normalize_backward(Pass& pass, Unit& unit, const Tensor& grad,
+                                 const bool* counted = nullptr) {
+  pop_moments(pass, unit);
+  const Tensor y = pass.pop(), grad_y = pass.empty(sizes_of(y));
+  const ActivatedRows rows = rows_of(y, counted);
+  const void* upstream = grad.const_data_ptr();
+  Activation::sums(rows, unit.norm, upstream, nullptr, norm_gradients(pass, unit), pass.call);
+  Activation::backward(rows, unit.norm, upstream, batch_sums(pass, unit), output(grad_y),
+                       pass.call);
+  return grad_y;
+}
+
+inline void cast_weights(Pass& pass, Unit& unit) {
+  unit.cast_weight = pass.cast(unit.weight.owner);
+  if (unit.bias) unit.cast_bias = pass.cast(*unit.bias);
+}
+
+inline void push_operands(Pass& pass, const Unit& unit, const Tensor& x) {
+  require(Matrix(x).columns == unit.weight.columns, "features as wide as the layer's weight");
+  pass.push(x), pass.push(*unit.cast_weight);
+}
+
+inline Tensor project(Pass& pass, const Tensor& x, const Matrix& weight,
+                      const Optional& bias = {}) {
+  const Tensor y = pass.empty_like(x, weight.rows);
+  if (bias) {
+    call_torch("aten::linear", "out", Matrix(x).as_tensor(), weight.as_tensor(), bias,
+               Matrix(y).as_tensor());
+  } else {
+    multiply(x, weight.transposed(), y);
+  }
+  return y;
+}
+
+inline Tensor linear(Pass& pass, const Unit& unit, const Tensor& x) {
+  push_operands(pass, unit, x);
+  return project(pass, x, *unit.cast_weight, unit.cast_bias);
+}
+
+inline Optional linear_backward(Pass& pass, const Unit& unit, const Tensor& grad, bool needs_x) {
+  const Tensor weight = pass.pop(), x = pass.pop();
+  const Matrix grad_y(grad);
+  pass.weight_gradient(pass.gradient(unit.place), grad_y, x);
+  if (unit.bias && pass.needs_weights) {
+    Run::sum_columns(grad_y.dtype(), grad_y.rows, grad_y.columns, grad_y.data(),
+                     output(pass.gradient(unit.place + 1, pass.wide)), pass.call);
+  }
+  if (!needs_x) return {};
+  const Tensor grad_x = pass.empty(sizes_of(x));
+  multiply(grad_y, weight, grad_x);
+  return grad_x;
+}
+
+inline Tensor unit_forward(Pass& pass, Unit& unit, const Tensor& x) {
+  Tensor result = linear(pass, unit, x);
+  if (unit.has_norm) result = normalize(pass, unit, result);
+  if (unit.dropout == 0) return result;
+  const Tensors dropped =
+      call_torch<2>("aten::native_dropout", "", result, unit.dropout, std::optional<bool>(true));
+  pass.push(dropped[1]);
+  return dropped[0];
+}
+
+inline Optional unit_backward(Pass& pass, Unit& unit, Tensor grad, bool needs_x) {
+  if (unit.dropout > 0) {
+    const double scale = 1 / (1 - unit.dropout);
+    grad = call_torch("aten::native_dropout_backward", "", grad, pass.pop(), scale)[0];
+  }
+  if (unit.has_norm) grad = normalize_backward(pass, unit, grad);
+  return linear_backward(pass, unit, grad, needs_x);
+}
+
+// A unit with no bias, then the max over the rows of each group of x (..., K, C).
+class PooledUnit {
+ public:
+  // `leading` are the sizes of x but the last.
+  PooledUnit(Pass& pass, Unit& unit, const Sizes& leading, bool with_mean)
+      : pass_(pass), unit_(unit), with_mean_(with_mean), sizes_(leading) {
+    require(unit.has_norm && !unit.bias && !leading.empty(), "groups, and a norm to pool");
+    const int64_t size = leading.back();
+    sizes_.back() = (with_mean ? 2 : 1) * unit.channels();
+    int64_t groups = 1;
+    for (size_t axis = 0; axis + 1 < leading.size(); ++axis) groups *= leading[axis];
+    y_ = {pass.dtype, groups, size, unit.channels(), nullptr};
+  }
+
+  // `residual` joins the max before an activation of `slope`, in place of the unit's own.
+  Tensor forward(const Tensor& x, const Optional& residual = {}, double slope = 1) {
+    push_operands(pass_, unit_, x);
+    const Tensor best = pass_.empty(pooled());
+    const Tensor slot = pass_.call.empty(pooled(), ScalarType::Short);
+    Optional y;
+    if (!is_projected()) y = stored(x, *unit_.cast_weight);
+    if (y && keeps_y()) pass_.push(*y);
+    const Moments moments = new_moments(pass_, unit_);
+    if (y) {
+      PoolSteps<DeviceRuntime>::moments(y_, unit_.norm.weight, moments, output(best),
+                                        output<int16_t>(slot), pass_.call);
+    } else {
+#ifdef USE_CUDA
+      projected_moments(projected(x.const_data_ptr(), unit_.cast_weight->const_data_ptr()),
+                        unit_.norm.weight, moments, output(best), output<int16_t>(slot),
+                        pass_.call);
+#endif
+    }
+    pass_.push(best), pass_.push(slot);
+
+    ActivatedRows rows = rows_of(best);
+    Norm norm = unit_.norm;
+    if (residual) {
+      require(!has_pieces(), "short groups with a residual");
+      rows.residual = residual->const_data_ptr(), norm.slope = slope;
+    }
+    const Tensor largest = pass_.empty(has_pieces() ? pooled() : sizes_);
+    Activation::apply(rows, norm, output(largest), pass_.call);
+    if (residual || has_pieces()) pass_.push(largest);
+    if (!has_pieces()) return largest;
+
+    void* means = with_mean_ ? scratch_wide() : nullptr;
+    if (with_mean_) PoolSteps<DeviceRuntime>::mean(y_, norm, means, pass_.call);
+    const Tensor result = pass_.empty(sizes_);
+    Run::merge(pieces(largest), means, output(result), pass_.call);
+    return result;
+  }
+
+  // With a residual, its gradient is written to `of_residual`.
+  Optional backward(const Tensor& grad, bool needs_x, const Optional& of_residual = {},
+                    double slope = 1) {
+    const Optional largest = of_residual || has_pieces() ? Optional(pass_.pop()) : Optional();
+    const Tensor slot = pass_.pop(), best = pass_.pop();
+    pop_moments(pass_, unit_);
+    PooledGradient upstream = {grad.const_data_ptr(), output<int16_t>(slot), nullptr};
+    const Optional of_max = has_pieces() ? Optional(pass_.empty(pooled())) : Optional();
+    if (of_max) {
+      void* of_mean = with_mean_ ? scratch_wide() : nullptr;
+      Run::unmerge(pieces(*largest), upstream.of_max, output(*of_max), of_mean, pass_.call);
+      upstream.of_max = output(*of_max), upstream.of_mean = of_mean;
+    }
+
+    const bool is_stored = !is_projected();
+    Optional y = is_stored && keeps_y() ? Optional(pass_.pop()) : Optional();
+    const Tensor weight = pass_.pop(), x = pass_.pop();
+    pass_.push(x), pass_.push(weight);  // for the linear map's gradient
+    if (y) {
+      y_.x = y->const_data_ptr();
+    } else if (is_stored) {
+      y = stored(x, weight);
+    }
+
+    const NormSums sums = norm_gradients(pass_, unit_);
+    if (with_mean_) {
+      PoolSteps<DeviceRuntime>::sums(y_, unit_.norm, upstream, sums, pass_.call);
+    } else {
+      ActivatedRows rows = rows_of(best);
+      Norm norm = unit_.norm;
+      void* gated = of_residual ? output(*of_residual) : nullptr;
+      if (gated) rows.residual = largest->const_data_ptr(), norm.slope = slope;
+      Activation::sums(rows, norm, upstream.of_max, gated, sums, pass_.call);
+      if (gated) upstream.of_max = gated;
+    }
+
+    const Tensor grad_y = pass_.empty_like(x, unit_.channels());
+    if (y) {
+      PoolSteps<DeviceRuntime>::backward(y_, unit_.norm, upstream, batch_sums(pass_, unit_),
+                                         output(grad_y), pass_.call);
+    } else {
+#ifdef USE_CUDA
+      projected_backward(projected(x.const_data_ptr(), weight.const_data_ptr()), unit_.norm,
+                         upstream, best.const_data_ptr(), batch_sums(pass_, unit_), output(grad_y),
+                         pass_.call);
+#endif
+    }
+    y.reset();
+    return linear_backward(pass_, unit_, grad_y, needs_x);
+  }
+
+ private:
+  // Up to here, a second product takes longer than keeping the first costs memory.
+  static constexpr int64_t kFewValues = 1 << 22;
+
+  Sizes pooled() const { return {y_.groups, y_.pieces(), y_.channels}; }
+  bool has_pieces() const { return with_mean_ || y_.pieces() > 1; }
+  bool keeps_y() const { return with_mean_ || y_.groups * y_.size * y_.channels <= kFewValues; }
+  Pieces pieces(const Tensor& largest) const {
+    return {y_.dtype, y_.groups, y_.pieces(), y_.channels, largest.const_data_ptr(), with_mean_};
+  }
+  void* scratch_wide() {
+    const int64_t count = y_.groups * y_.pieces() * y_.channels;
+    return pass_.call.scratch<char>(count * size_of(widened(y_.dtype)));
+  }
+
+  ProjectedGroups projected(const void* x = nullptr, const void* weight = nullptr) const {
+    return {{y_.dtype, y_.groups, y_.size, y_.channels, x}, weight, unit_.weight.columns};
+  }
+  bool is_projected() const {
+#ifdef USE_CUDA
+    return !with_mean_ && has_projecting_kernel(projected());
+#else
+    return false;
+#endif
+  }
+  Tensor stored(const Tensor& x, const Tensor& weight) {
+    const Tensor y = project(pass_, x, weight);
+    y_.x = y.const_data_ptr();
+    return y;
+  }
+
+  Pass& pass_;
+  Unit& unit_;
+  const bool with_mean_;
+  Sizes sizes_;  // of the result
+  Groups y_;
+};
+
+}  // namespace LZ_DEVICE
+}  // namespace layerzoo::eager_layers
