@@ -76,7 +76,7 @@ def _edited_rows(table: Table, feed: Feed) -> Iterator[tuple[int, str, str]]:
             cells = as_cells(values.data, layout.decimal)
             if layout.decimal == layout.separator:
                 cells = list(map(quoted_if_needed, cells))
-            for row in np.flatnonzero(np.ma.getmaskarray(values)):
+            for row in np.flatnonzero(np.ma.getmaskarray(values)).tolist():
                 cells[row] = ""
             if name.lower() in layout.names:
                 changed[layout.names.index(name.lower())] = cells
