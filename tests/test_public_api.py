@@ -87,7 +87,7 @@ assert not {"torch", "numpy"} & set(sys.modules)
 import torch, layerzoo.ops
 print(*sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("layerzoo::")))
 import layerzoo.nn, layerzoo.models
-assert not {"lightning", "hydra", "cupy"} & set(sys.modules)
+assert not {"lightning", "hydra", "cupy", "torch._dynamo"} & set(sys.modules)
 """
     registered = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert registered == re.findall(r"^layerzoo::\w+", PINNED.read_text(), re.MULTILINE)

@@ -62,11 +62,11 @@ def patch_attention(
         return _attend_by_torch(qkv, order, offsets, coords, *options)
 
 
-@torch.compiler.assume_constant_result
 def _has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cuda" or dtype not in _LOWEST_CAPABILITY:
         return False
-    return torch.cuda.get_device_capability(device) >= _LOWEST_CAPABILITY[dtype]
+    card = torch.cuda.get_device_properties(device)
+    return (card.major, card.minor) >= _LOWEST_CAPABILITY[dtype]
 
 
 def _attend_by_torch(
