@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from layerzoo.data.files import about_file, entries, list_files, note_ignored
+from layerzoo.data.scenes.memory import is_out_of_memory
 from layerzoo.errors import UserError
 
 
@@ -78,7 +77,9 @@ def about_input(item: Input) -> Iterator[None]:
     with about_file(item.path):
         try:
             yield
-        except (MemoryError, torch.OutOfMemoryError) as error:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise UserError(
                 "it doesn't fit in the free memory; a scan is cut into tiles, but the points of "
                 "five crops by five must fit, so thin the densest parts"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from layerzoo import io
 from layerzoo.data.scenes import familiarity
 from layerzoo.data.scenes.chunks import Standing, feature_table
+from layerzoo.data.scenes.memory import release_cache
 from layerzoo.data.scenes.pieces import Progress, logits_of, voxel_probabilities
 from layerzoo.data.scenes.preprocessing import Preprocessing
 from layerzoo.data.scenes.scan import Scan, Span, Tile, require_points
@@ -58,7 +59,7 @@ class TiledLabelling:
         clouds: Iterable[io.PointCloud],
         shelf: Shelf,
     ) -> None:
-        self._model, self._trained = segmenter.model, trained
+        self._model, self._device, self._trained = segmenter.model, segmenter.device, trained
         with closing(read_ahead(clouds)) as coming:
             self._scan = scan = Scan(coming, trained.layout, shelf, segmenter.device)
         require_points(scan)
@@ -123,8 +124,13 @@ class TiledLabelling:
     def _label(
         self, tile: Tile, preprocessing: Preprocessing, say: Say, progress: Progress
     ) -> np.ndarray:
+        is_large = len(self._scan.chunks) > 1
+        if is_large:
+            release_cache(self._device)
         scene = (self._scan.scene(tile) or [None])[0]
         tile.columns.clear()
+        if is_large:
+            release_cache(self._device)
         if scene is None:
             return np.full(_length(tile.spans), _NO_ANSWER)
         for note in familiarity.ground_notes(preprocessing, scene):

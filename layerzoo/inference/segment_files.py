@@ -13,10 +13,9 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from layerzoo import io
 from layerzoo.data.scenes.chunks import file_chunks
+from layerzoo.data.scenes.memory import is_out_of_memory
 from layerzoo.data.scenes.shelf import Shelf
 from layerzoo.errors import UserError
 from layerzoo.inference.batch import Input, about_input, identity, prepare_output, size_of
@@ -183,7 +182,9 @@ class _Pipeline:
             ) as run:
                 for chunk in run:
                     chunks.put(chunk)
-        except (_Cancelled, UserError, MemoryError, torch.OutOfMemoryError) as error:
+        except Exception as error:
+            if not (isinstance(error, _Cancelled | UserError) or is_out_of_memory(error)):
+                raise
             chunks.put(error.with_traceback(None))  # whose frames would hold the tile
         else:
             chunks.put(None)

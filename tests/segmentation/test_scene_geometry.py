@@ -19,6 +19,7 @@ from layerzoo.data.scenes.terrain import HEIGHT_SCALES
 from layerzoo.errors import UserError
 from layerzoo.inference.labelling import Segmenter
 from layerzoo.io import PointCloud
+from layerzoo.models import PointNeXt
 
 RNG = np.random.default_rng
 CPU = torch.device("cpu")
@@ -243,6 +244,40 @@ def test_version_1_gives_a_model_the_pieces_that_release_0_1_gave_it(device):
         Preprocessing.from_dict({**stored, "version": 99})
 
 
+def test_a_square_goes_without_a_piece_of_mostly_repeats(device):
+    def pieces_taken(version):
+        seen = []
+
+        def model(points):
+            seen.append(len(points))
+            return torch.zeros_like(points[..., :2])
+
+        first = first_class(model, cloud, preprocessing(360, version=version), device)
+        assert (first == 0.5).all()
+        return sum(seen)
+
+    # Each square holds 400 points, give or take a row.
+    rows = np.arange(0, 29.9, 0.5) + 0.01
+    cloud = PointCloud(np.stack(np.meshgrid(rows, rows, 0), axis=-1).reshape(-1, 3))
+    assert (pieces_taken(1), pieces_taken(2)) == (50, 25)
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_a_wide_model_runs_on_a_small_card():
+    model = PointNeXt(2, task="segmentation", strides=[1, 4], width=64, k=64).cuda().eval()
+    cloud, settings = village(0, side=60, density=20), preprocessing(2048)
+    expected = first_class(model, cloud, settings, torch.device("cuda"))
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + 5e8
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        first = first_class(model, cloud, settings, torch.device("cuda"))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    np.testing.assert_allclose(first, expected, atol=1e-4)
+
+
 def test_batches_shrink_until_they_fit(monkeypatch):
     monkeypatch.setitem(pieces._BATCH_POINTS, "cpu", 48 * 20)
     cloud, settings = village(0), preprocessing(48, crop_size=6.0, heights=True)
@@ -250,7 +285,7 @@ def test_batches_shrink_until_they_fit(monkeypatch):
     def with_room_for(count):
         def model(points, features):
             if len(points) > count:
-                raise torch.OutOfMemoryError
+                raise RuntimeError("CUDA out of memory.") if count else torch.OutOfMemoryError
             return touchy(points, features)
 
         return first_class(model, cloud, settings)

@@ -82,4 +82,5 @@ def small_tiles(monkeypatch, chunk, tile, memory=0):
     """Makes a small scan go the way of a large one: many chunks and tiles, kept on disk."""
     monkeypatch.setattr(chunks, "CHUNK_POINTS", chunk)
     monkeypatch.setattr(tiling, "TILE_POINTS", tile)
+    monkeypatch.setattr(tiling, "_FEWEST_POINTS", 1)
     monkeypatch.setattr(shelf, "_BYTES_IN_MEMORY", memory)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from layerzoo.data.scenes.grid import CROP_CELLS, expand
+from layerzoo.data.scenes.memory import free_bytes, is_out_of_memory
 from layerzoo.data.scenes.preprocessing import Preprocessing
 from layerzoo.data.scenes.scene import Scene
+from layerzoo.data.scenes.squares import Squares
 from layerzoo.errors import UserError
 
 Progress = Callable[[int, int], None]
@@ -34,8 +34,9 @@ def voxel_probabilities(
 
     The scene is on the model's device. `progress(done, total)` is called as the pieces go by.
     """
-    votes = scene.features.new_zeros(len(scene.points), len(preprocessing.classes))
-    squares = _Squares(scene, in_turn=scene.whole and preprocessing.layout.version == 1)
+    # A row for each class: a softmax over a few adjacent numbers is slow on a CPU.
+    votes = scene.features.new_zeros(len(preprocessing.classes), len(scene.points))
+    squares = Squares(scene, preprocessing)
     pieces = (_PackedPieces if preprocessing.packed else _PaddedPieces)(squares, preprocessing)
     batch = max(1, _batch_points(votes.device) // preprocessing.num_points)
     done = 0
@@ -43,10 +44,13 @@ def voxel_probabilities(
         stop = min(done + batch * _BATCHES_AT_ONCE, len(pieces))
         try:
             for index, weight, output, count in pieces.run(model, done, stop, batch):
-                weighted = logits_of(output).float().softmax(dim=-1) * weight[..., None]
-                votes.index_add_(0, index.flatten(), weighted.flatten(0, -2))
+                logits = logits_of(output).flatten(0, -2).T.contiguous()
+                weighted = logits.float().softmax(dim=0).mul_(weight.flatten())
+                votes.scatter_add_(1, index.flatten().expand_as(weighted), weighted)
                 done += count
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             if batch == 1:
                 raise UserError(
                     f"one crop of {preprocessing.num_points} points doesn't fit in the free memory "
@@ -55,7 +59,7 @@ def voxel_probabilities(
             batch //= 2
         if progress:
             progress(done, len(pieces))
-    return votes.div_(votes.sum(dim=-1, keepdim=True))
+    return votes.div_(votes.sum(dim=0)).T
 
 
 def logits_of(output: Output) -> Tensor:
@@ -63,58 +67,8 @@ def logits_of(output: Output) -> Tensor:
 
 
 def _batch_points(device: torch.device) -> int:
-    if device.type != "cuda":
-        return _BATCH_POINTS["cpu"]
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free = torch.cuda.mem_get_info(device)[0] + cached
-    return min(_BATCH_POINTS["cuda"], free // _BYTES_A_POINT)
-
-
-class _Squares:
-    """The squares that hold a voxel of the scene's core, emptiest first, with shuffled points.
-
-    A square's shuffle follows from its number of points alone, so it is the same in any tile. With
-    `in_turn`, one generator shuffles square after square instead.
-    """
-
-    def __init__(self, scene: Scene, in_turn: bool) -> None:
-        self.scene, corners = scene, scene.plan.cover()
-        starts, counts = scene.plan.ranges(corners)
-        wanted = starts.new_zeros(len(scene.points) + 1)
-        wanted = wanted.index_fill_(0, scene.voxel_of_record.long() + 1, 1).cumsum_(0)
-        chosen = (wanted[starts + counts] > wanted[starts]).any(dim=1).nonzero()[:, 0]
-        sizes = counts.sum(dim=1)[chosen]
-        self.sizes, order = sizes.sort(stable=True)
-        self.corners = corners[chosen[order]]
-        self._starts, self._counts = starts[chosen[order]], counts[chosen[order]]
-        self.host_sizes = self.sizes.tolist()
-
-        random = np.random.default_rng(0)
-        self._drawn = None
-        if in_turn:
-            drawn = [random.permutation(size) for size in sizes.tolist()]
-            self._drawn = [drawn[square] for square in order.tolist()]
-        else:
-            ranks = random.integers(2**62, size=self.host_sizes[-1])
-            self._shuffle = torch.from_numpy(ranks).to(sizes.device).argsort()
-
-    def members(self, first: int, stop: int) -> Tensor:
-        """The shuffled points of these squares, one square after another."""
-        sizes, total = self.sizes[first:stop], sum(self.host_sizes[first:stop])
-        rows = expand(self._starts[first:stop].flatten(), self._counts[first:stop].flatten(), total)
-        if self._drawn is not None:
-            places = torch.from_numpy(np.concatenate(self._drawn[first:stop])).to(rows.device)
-        else:
-            shuffle = self._shuffle[self._shuffle < self.host_sizes[stop - 1]]
-            places = shuffle.masked_select(shuffle < sizes[:, None])
-        places += (sizes.cumsum(0) - sizes).repeat_interleave(sizes, output_size=total)
-        return rows.index_select(0, places)
-
-    def weights(self, index: Tensor, corners: Tensor) -> Tensor:
-        """A point near the edge lacks context, so its vote counts for little."""
-        cells = (self.scene.plan.cells(index) - corners).float()
-        nearness = 1 - (cells * 2 + (1 - CROP_CELLS)).abs() / CROP_CELLS
-        return nearness[..., 0] * nearness[..., 1]
+    most = _BATCH_POINTS.get(device.type, _BATCH_POINTS["cpu"])
+    return int(min(most, free_bytes(device) / _BYTES_A_POINT))
 
 
 # The voxels, the weights of their votes, the model's output, and how many pieces that was.
@@ -125,7 +79,7 @@ _Votes = Iterator[tuple[Tensor, Tensor, Output, int]]
 class _Pieces:
     """A square with more than `num_points` takes several pieces."""
 
-    squares: _Squares
+    squares: Squares
     preprocessing: Preprocessing
 
     def __post_init__(self) -> None:
@@ -151,7 +105,7 @@ class _PaddedPieces(_Pieces):
         slots = part[:, None] * size + torch.arange(size, device=members.device)
         count, offset = sizes[square - first, None], (sizes.cumsum(0) - sizes)[square - first, None]
         index = members.take(offset + slots % count)
-        weight = squares.weights(index, squares.corners[square, None]) * (slots < count)
+        weight = squares.weights(index, square[:, None]) * (slots < count)
         points, features = self.preprocessing.model_input(squares.scene, index)
         del members, slots
         for begin in range(0, len(index), batch):
@@ -177,5 +131,5 @@ class _PackedPieces(_Pieces):
         parts = math.ceil(squares.host_sizes[square] / self.preprocessing.num_points)
         # In the scene's order, as a network lets the first point of a voxel stand for it.
         index = squares.members(square, square + 1)[part::parts].sort().values
-        weight = squares.weights(index, squares.corners[square])
+        weight = squares.weights(index, square)
         return index, weight, *self.preprocessing.model_input(squares.scene, index)

@@ -17,6 +17,7 @@ from layerzoo.data.scenes import grid, terrain, tiling
 from layerzoo.data.scenes.chunks import Standing, feature_table, require_field
 from layerzoo.data.scenes.classes import whole_codes
 from layerzoo.data.scenes.grid import BLOCK_BITS, BLOCK_CELLS, CROP_CELLS, Plan, pack, unpack
+from layerzoo.data.scenes.memory import free_bytes
 from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST, Layout, Scene
 from layerzoo.data.scenes.shelf import Shelf, Stored
 from layerzoo.data.scenes.tiling import Rectangle
@@ -79,7 +80,10 @@ class Scan:
         self._samples = [np.empty((0, len(layout.features)), np.float32)]
         self.chunks = [self._take(number, cloud) for number, cloud in enumerate(clouds)]
         self.sample = np.concatenate(self._samples)
-        self.cores = self._blocks.cores() if len(self._extent) else []
+        most = min(tiling.TILE_POINTS, free_bytes(device) / tiling.BYTES_A_POINT)
+        # A single chunk has been on the device already, and stays whole.
+        most = most if len(self.chunks) > 1 else tiling.TILE_POINTS
+        self.cores = self._blocks.cores(most) if len(self._extent) else []
         if self.cores and layout.heights:
             keys, lowest = self._blocks.seen()
             ground = terrain.block_ground(
@@ -256,9 +260,9 @@ class _Blocks:
         seen = self._lowest.isfinite()
         return self.keys[seen], self._lowest[seen]
 
-    def cores(self) -> list[Rectangle]:
+    def cores(self, most: float) -> list[Rectangle]:
         blocks = unpack(self.keys)
-        cores = tiling.divide(blocks, self.counts)
+        cores = tiling.divide(blocks, self.counts, most)
         return sorted(cores, key=lambda core: int(self._first[core.holds(blocks)].min()))
 
 

@@ -10,8 +10,12 @@ from layerzoo.data.scenes.grid import pack
 
 # In blocks. A square reaches up to two blocks past a point, and the heights look one further.
 MARGIN = 3
-# Without the margin. Preparing a tile takes about 150 bytes a point on the device.
+# Without the margin.
 TILE_POINTS = 3_000_000
+# On the device, for each of those: with the margin, and room for the model beside the tile.
+BYTES_A_POINT = 600
+# A block counts as at least this many points, as its squares take memory too.
+_FEWEST_POINTS = 64
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,12 @@ def around(blocks: Tensor) -> Rectangle:
     return Rectangle(blocks.amin(dim=0), blocks.amax(dim=0))
 
 
-def divide(blocks: Tensor, counts: Tensor) -> list[Rectangle]:
-    """Rectangles that hold each of these (B, 2) blocks once."""
-    whole = around(blocks)
+def divide(blocks: Tensor, counts: Tensor, most: float) -> list[Rectangle]:
+    """Rectangles that hold each of these (B, 2) blocks once, and `most` points where they can."""
+    whole, counts = around(blocks), counts.clamp(min=_FEWEST_POINTS)
     sides = whole.high - whole.low + 1
     total = int(counts.sum())
-    parts = math.ceil(total / TILE_POINTS)
+    parts = math.ceil(total / max(most, 1))
     # Below that size the margin would be most of a tile, and halving would save nothing.
     if parts <= 1 or sides.max() <= MARGIN:
         return [whole]
@@ -53,4 +57,4 @@ def divide(blocks: Tensor, counts: Tensor) -> list[Rectangle]:
     ordered, order = along.sort()
     cut = ordered[torch.searchsorted(counts[order].cumsum(0), total * (parts // 2) // parts)]
     first = along <= cut.clamp(max=ordered[-1] - 1)
-    return divide(blocks[first], counts[first]) + divide(blocks[~first], counts[~first])
+    return divide(blocks[first], counts[first], most) + divide(blocks[~first], counts[~first], most)
