@@ -139,7 +139,9 @@ def _job_of_a_sweep(composed: DictConfig, plan: sweep.Plan) -> float | None:
 
 
 def _score(folder: str) -> float | None:
-    return (RunFolder(Path(folder)).read_result() or {}).get("score")
+    with contextlib.suppress(UserError):  # only rank 0 is sure to look in the run's folder
+        return (RunFolder(Path(folder)).read_result() or {}).get("score")
+    return None
 
 
 def _run_to_resume(path: Path) -> RunFolder:

@@ -55,7 +55,12 @@ def composed(catalog: Catalog, arguments: list[str], name: str = "config") -> It
 
 
 def given_overrides() -> list[Override]:
-    return parse(HydraConfig.get().overrides.task)
+    return parse(as_typed(HydraConfig.get().overrides.task))
+
+
+def as_typed(arguments: Any) -> Any:
+    """Hydra keeps the overrides in its config, where reading one would resolve its `${...}`."""
+    return OmegaConf.to_container(arguments, resolve=False)
 
 
 def chosen_texts(node: Any) -> list[str]:

@@ -66,7 +66,7 @@ class KeepScheduleInStep(Callback):
         if results := getattr(module, "training_results", None):  # logged after this hook
             self._watched |= {f"train/{name}": value for name, value in results().items()}
 
-    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():
             scheduler: Any = config.scheduler
             due = trainer.current_epoch // config.frequency if config.interval == "epoch" else 0

@@ -30,7 +30,7 @@ from layerzoo.errors import UserError
 from layerzoo.runner import tables
 from layerzoo.runner.catalog import Catalog
 from layerzoo.runner.comparison import compare_runs
-from layerzoo.runner.config import chosen_texts
+from layerzoo.runner.config import as_typed, chosen_texts
 from layerzoo.runner.failure import Failure, explain
 from layerzoo.runner.monitor import monitor_of
 from layerzoo.runner.overrides import parse, quoted, unescaped
@@ -78,7 +78,7 @@ class Plan:
     def folder_of(self, node: Any) -> Path:
         if node.sweep.subdir != ".":
             return self.folder / str(node.sweep.subdir)
-        return self.folder / self.name(node.overrides.task, node.job.num)
+        return self.folder / self.name(as_typed(node.overrides.task), node.job.num)
 
     def name(self, arguments: Sequence[str], number: int) -> str:
         """Such as layer-edge_conv_seed-2."""
@@ -168,7 +168,7 @@ def _plan(config: DictConfig) -> Plan:
             "under torchrun or as several SLURM tasks."
         )
     params = (f"{key}={value}" for key, value in (node.sweeper.get("params") or {}).items())
-    arguments = [*params, *node.overrides.task]
+    arguments = [*params, *as_typed(node.overrides.task)]
     parsed = OverridesParser.create().parse_overrides(arguments)
     swept = [
         unescaped(override.key_or_group) for override in parsed if override.is_sweep_override()
@@ -209,7 +209,7 @@ def _set_direction(config: DictConfig) -> str:
     """Where the data decides on the task, this is a guess that each job checks."""
     node = config.hydra
     texts = [*chosen_texts(node), Catalog.of(node).text(node.job.config_name)]
-    texts += [override.replace("=", ":") for override in node.overrides.hydra]
+    texts += [override.replace("=", ":") for override in as_typed(node.overrides.hydra)]
     chosen = any(re.search(r"^[^#\n]*\bdirection *:", text, re.MULTILINE) for text in texts)
     if chosen or "direction" not in node.sweeper:
         return "any"

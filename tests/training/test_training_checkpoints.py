@@ -89,7 +89,7 @@ def test_a_users_own_classes_need_trust(tmp_path):
         "bystander.Net",
         "os.getcwd",
         "layerzoo.cli.main",
-        "layerzoo.cli.config.os.getcwd",
+        "layerzoo.runner.config.os.getcwd",
         "torch.nn.init.torch.get_num_threads",
         "layerzoo.__main__.main",
     ],
