@@ -166,7 +166,8 @@ class Rank:
     def _connect(self) -> None:
         world = self.world
         os.environ.update(MASTER_ADDR=world.address, MASTER_PORT=str(world.port))
-        if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and world.rank == 0:
+        without_srun = "SLURM_STEP_ID" not in os.environ
+        if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and without_srun and world.rank == 0:
             print(f"Waiting for {world.size} ranks. Several SLURM tasks need srun.", flush=True)
         try:
             self.trainer().strategy.setup_environment()  # now, to agree on the run's folder

@@ -21,13 +21,14 @@ from layerzoo.data.scenes.grid import require_reach, thin
 from layerzoo.data.scenes.preprocessing import Preprocessing, feature_scaling
 from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST, LATEST_VERSION, Layout, fitting_crop_size
 from layerzoo.data.scenes.sets import Crops, WholeScenes
-from layerzoo.data.sets import Splits
+from layerzoo.data.sets import Splits, data_source
 from layerzoo.errors import UserError
 
 _USUAL_LABEL_FIELDS = ("label", "labels", "classification", "class", "scalar_classification")
 _MOST_CLASSES_FOUND = 256
 
 
+@data_source
 def load_scenes(
     root: str | None = None,
     label_field: str | None = None,
