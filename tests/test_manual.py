@@ -48,10 +48,10 @@ def check_readme(down, **_):
 
 
 def check_file_formats(points, **_):
-    labelled = io.read("labelled.laz")
-    np.testing.assert_allclose(labelled.points, points, rtol=0, atol=1e-3)
-    assert labelled.fields["intensity"].tolist() == [310, 95]
-    assert labelled.fields["classification"].tolist() == [2, 6]
+    for labelled in map(io.read, ["labelled.laz", "streamed.laz"]):
+        np.testing.assert_allclose(labelled.points, points, rtol=0, atol=1e-3)
+        assert labelled.fields["intensity"].tolist() == [310, 95]
+        assert labelled.fields["classification"].tolist() == [2, 6]
 
 
 def check_losses(x, **_):

@@ -61,6 +61,8 @@ def _sizes(name: str, batch: Tensor | None, points: Tensor) -> Tensor:
         return torch.tensor([len(points)], device=points.device)
     if (F.pad(batch, (1, 0)).diff() < 0).any():
         raise ValueError(f"{name} must be sorted and not negative; sort the points by cloud")
+    if (batch >= 2**31 - 1).any():
+        raise ValueError(f"expected numbers below two billion in {name}")
     return batch.bincount(minlength=1)
 
 

@@ -177,6 +177,10 @@ def test_mistakes_are_named():
         torch_scatter.scatter(src, index, reduce="median")
     with pytest.raises(IndexError, match="dim must be one of src's 1 dimensions, got 1"):
         torch_scatter.scatter(src, index, 1)
+    with pytest.raises(TypeError, match="index must be a tensor of int32 or int64"):
+        torch_scatter.scatter(src, index / 2)
+    with pytest.raises(ValueError, match="index must have src's length 3, got 2"):
+        torch_scatter.scatter(src, index[:2])
     with pytest.raises(IndexError, match="between -1 and 1, got 2"):
         torch_scatter.scatter_mean(src, index, dim_size=2)
     with pytest.raises(ValueError, match="at most the 3 rows, got 4"):

@@ -8,12 +8,18 @@ import torch
 from torch import Tensor
 
 from layerzoo.compat.torch_scatter.utils import broadcast
+from layerzoo.ops._checks import check_indices, check_same_device
 from layerzoo.ops.segments import as_rows, group_rows, max_segments, reduce_by_index
 
 
-def checked_dim(src: Tensor, dim: int) -> int:
+def checked_dim(src: Tensor, index: Tensor, dim: int) -> int:
+    if not torch.jit.is_scripting():
+        check_indices("index", index)
+        check_same_device(src=src, index=index)
     if dim < -src.dim() or dim >= src.dim():
         raise IndexError(f"dim must be one of src's {src.dim()} dimensions, got {dim}")
+    if index.dim() == 1 and index.size(0) != 1 and index.size(0) != src.size(dim):
+        raise ValueError(f"index must have src's length {src.size(dim)}, got {index.size(0)}")
     return dim % src.dim()
 
 

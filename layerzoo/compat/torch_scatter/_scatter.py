@@ -24,7 +24,7 @@ def scatter(
     if reduce not in ("min", "max"):
         raise ValueError(f"reduce must be sum, add, mul, mean, min or max, got '{reduce}'")
     if not torch.jit.is_scripting():
-        dim = _fold.checked_dim(src, dim)
+        dim = _fold.checked_dim(src, index, dim)
         if out is None and _fold.fits_kernels(src, index, dim):  # with no need for the places
             count = _fold.group_count(index, dim, out, dim_size)
             return _fold.by_kernels(src, index, dim, count, reduce)
@@ -39,7 +39,7 @@ def scatter_sum(
     dim_size: int | None = None,
 ) -> Tensor:
     """The sum of each group."""
-    dim = _fold.checked_dim(src, dim)
+    dim = _fold.checked_dim(src, index, dim)
     count = _fold.group_count(index, dim, out, dim_size)
     sums = _fold.total(src, index, dim, count)
     return sums if out is None else out.add_(sums)
@@ -53,7 +53,7 @@ def scatter_mul(
     dim_size: int | None = None,
 ) -> Tensor:
     """The product of each group, and 1 for an empty one."""
-    dim = _fold.checked_dim(src, dim)
+    dim = _fold.checked_dim(src, index, dim)
     count = _fold.group_count(index, dim, out, dim_size)
     products = _fold.product(src, index, dim, count)
     return products if out is None else out.mul_(products)
@@ -67,7 +67,7 @@ def scatter_mean(
     dim_size: int | None = None,
 ) -> Tensor:
     """The mean of each group, floored for integers. `out` joins the sum but not the count."""
-    dim = _fold.checked_dim(src, dim)
+    dim = _fold.checked_dim(src, index, dim)
     count = _fold.group_count(index, dim, out, dim_size)
     if out is None:
         return _fold.mean(src, index, dim, count)
@@ -100,7 +100,7 @@ def scatter_max(
 def _scatter_extreme(
     src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None, smallest: bool
 ) -> tuple[Tensor, Tensor]:
-    dim = _fold.checked_dim(src, dim)
+    dim = _fold.checked_dim(src, index, dim)
     count = _fold.group_count(index, dim, out, dim_size)
     values, places = _fold.extreme(src, index, dim, count, smallest)
     if out is None:

@@ -14,7 +14,7 @@ def scatter_softmax(
     src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None
 ) -> Tensor:
     """The softmax within each group, shaped like `src`."""
-    dim = _fold.checked_dim(src, dim)
+    dim = _fold.checked_dim(src, index, dim)
     count = _fold.group_count(index, dim, None, dim_size)
     if not torch.jit.is_scripting():  # noqa: SIM102
         if _fold.fits_kernels(src, index, dim):
@@ -27,7 +27,7 @@ def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
     """The logarithm of `scatter_softmax`."""
-    dim = _fold.checked_dim(src, dim)
+    dim = _fold.checked_dim(src, index, dim)
     count = _fold.group_count(index, dim, None, dim_size)
     shifted = src - _handed_back(_peaks(src, index, dim, count), src, index, dim)
     sums = _fold.total(shifted.exp(), index, dim, count)
@@ -43,7 +43,7 @@ def scatter_logsumexp(
     eps: float = 1e-12,
 ) -> Tensor:
     """`log(sum(exp(src)))` of each group and `out`, and 0 in place of -inf."""
-    dim = _fold.checked_dim(src, dim)
+    dim = _fold.checked_dim(src, index, dim)
     count = _fold.group_count(index, dim, out, dim_size)
     peaks = _peaks(src, index, dim, count)
     sums = _fold.total((src - _handed_back(peaks, src, index, dim)).exp(), index, dim, count)
@@ -65,7 +65,7 @@ def scatter_std(
     unbiased: bool = True,
 ) -> Tensor:
     """The standard deviation of each group. `out` joins the sum of squares."""
-    dim = _fold.checked_dim(src, dim)
+    dim = _fold.checked_dim(src, index, dim)
     count = _fold.group_count(index, dim, out, dim_size)
     means = _handed_back(_fold.mean(src, index, dim, count), src, index, dim)
     squares = _fold.total((src - means).square(), index, dim, count)
