@@ -29,7 +29,7 @@ class GraphedLoss:
         named = {name: p for name, p in caller.named_parameters() if p.requires_grad}
         parameters = list(named.values())
         # New leaves on the same memory. DDP ties the parameters' own to a stream outside the graph.
-        leaves = {name: nn.Parameter(parameter.detach()) for name, parameter in named.items()}
+        leaves: dict[str, Tensor] = {name: nn.Parameter(p.detach()) for name, p in named.items()}
 
         def run() -> tuple[list[Tensor], tuple[Tensor | None, ...]]:
             results = torch.func.functional_call(caller, leaves, tuple(self._inputs))

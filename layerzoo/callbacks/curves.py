@@ -122,7 +122,8 @@ class Curves(Callback):
 
 def figures(trainer: Trainer, stage: str) -> dict[str, Any]:
     """A task's exact results, and all else that was logged under `stage`. Every rank calls it."""
-    task, exact = trainer.lightning_module, {}
+    task = trainer.lightning_module
+    exact: dict[str, Any] = {}
     if isinstance(task, Task):
         exact = task.training_results() if stage == "train" else task.results.get(stage, {})
     logged = {

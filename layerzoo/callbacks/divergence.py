@@ -33,7 +33,7 @@ class StopOnDivergence(Callback):
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):
             self._unread.append(loss.detach())
-            if len(self._unread) == trainer.log_every_n_steps:
+            if len(self._unread) == trainer.log_every_n_steps:  # type: ignore[attr-defined]
                 self._read(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:

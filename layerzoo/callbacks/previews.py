@@ -26,7 +26,13 @@ class Previews(Callback):
         self._path, self._gallery = Path(folder, "reconstructions.png"), Gallery()
 
     def on_test_batch_end(
-        self, trainer: Trainer, task: LightningModule, outputs: Any, batch: Any, *_: Any, **__: Any
+        self,
+        trainer: Trainer,
+        task: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         if isinstance(task, Reconstruction) and outputs and trainer.is_global_zero:
             clouds = task.as_batch(batch).clouds(outputs["output"])

@@ -20,7 +20,7 @@ from layerzoo.data.loaders import (
     IteratedBatches,
     TrainingBatches,
 )
-from layerzoo.data.sets import CloudSet, Samples, Splits, as_samples
+from layerzoo.data.sets import CloudSet, Samples, Splits, StreamedSet, as_samples
 from layerzoo.data.transforms import Axis, Geometry, LinearTransform, Transform, multiply
 from layerzoo.errors import UserError, suggest
 
@@ -96,9 +96,9 @@ class CloudDataModule(LightningDataModule):
         for samples in self._sets.values():
             if isinstance(samples, CloudSet):
                 return samples.clouds.rows(slice(1))
-            if isinstance(samples, Samples | IterableDataset):
+            if isinstance(samples, StreamedSet | IterableDataset):
                 rng = np.random.default_rng(0)
-                clouds = [samples.sample(0, rng)] if isinstance(samples, Samples) else samples
+                clouds = [samples.sample(0, rng)] if isinstance(samples, StreamedSet) else samples
                 return collate([next(iter(clouds))], len(self.class_names))  # type: ignore[return-value]
         return None
 
@@ -108,7 +108,8 @@ class CloudDataModule(LightningDataModule):
             self.geometry = self._geometry(kind)
 
     def train_dataloader(self) -> Any:
-        samples, trainer = self._sets["train"], self.trainer
+        samples = self._sets["train"]
+        trainer: Any = self.trainer
         if not isinstance(samples, Samples | IterableDataset):
             found = type(self.splits.train).__name__
             raise UserError(f"The training set must be a Dataset of clouds, got {found}.")

@@ -83,7 +83,8 @@ def _train(
         return launch("layerzoo.runner.run:train", (config, mode), ranks)
     folder = RunFolder.create_dated() if dated else RunFolder(Path(config["output_dir"]))
     try:
-        with read_write(runtime := HydraConfig.get().runtime):
+        runtime: Any = HydraConfig.get().runtime
+        with read_write(runtime):
             runtime.output_dir = str(folder.path).replace("${", "\\${")
         config = configure(composed, str(folder.path))  # again, for what refers to the folder
         if is_first:

@@ -42,7 +42,7 @@ class SlurmStep(SLURMEnvironment):
 
     def local_size(self, nodes: int) -> int:
         env, tasks = os.environ, self.world_size()
-        nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", nodes))
+        nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or nodes)
         spread = env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE", "")
         if tasks % nodes or len(set(re.sub(r"\(x\d+\)", "", spread).split(","))) > 1:
             raise UserError(

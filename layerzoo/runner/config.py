@@ -72,7 +72,7 @@ def chosen_texts(node: Any) -> list[str]:
 def settle(job: DictConfig, output_dir: str | None = None) -> Config:
     """The current job's config. Interpolations see `output_dir`, if one is given."""
     node, overrides = HydraConfig.get(), given_overrides()
-    config = {"layer": None, **unescaped(OmegaConf.to_container(job))}
+    config: Config = {"layer": None, **unescaped(OmegaConf.to_container(job))}
     chosen = {**node.runtime.choices, **{o.key: o.value for o in overrides if o.key in GROUPS}}
     config["choices"] = {group: choice_name(chosen.get(group)) for group in GROUPS}
     chose_layer = any(override.key.partition(".")[0] == "layer" for override in overrides)

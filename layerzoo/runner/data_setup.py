@@ -139,7 +139,7 @@ def load_data(
 
 
 def _transforms(settings: DataSettings, trust: Trust) -> list[Any]:
-    steps = [settings.augmentation()]
+    steps: list[Any] = [settings.augmentation()]
     for number, spec in enumerate(settings.transforms):
         package, _, name = str(spec.get("_target_")).rpartition(".")
         found = getattr(transforms, name, None) if package == "layerzoo.data" else None

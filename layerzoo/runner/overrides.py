@@ -46,7 +46,9 @@ def rewrite(
 def parse(arguments: Iterable[str]) -> list[Override]:
     """The overrides of one job, from Hydra's form."""
     parsed = OverridesParser.create().parse_overrides(list(arguments))
-    return [Override(*unescaped([o.key_or_group, o.value()]), o.is_delete()) for o in parsed]
+    return [
+        Override(unescaped(o.key_or_group), unescaped(o.value()), o.is_delete()) for o in parsed
+    ]
 
 
 def quoted(text: str) -> str:

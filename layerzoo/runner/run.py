@@ -93,7 +93,9 @@ def train(job: tuple[Config, str | None], world: World, signals: StopSignals) ->
             open_loggers(trainer.loggers, description.config)
             display.say(_opening(description, data, task, rank, folder))
             with allow_tf32(settings.tf32 and rank.device.type == "cuda"):
-                trainer.fit(task, datamodule=data.module, ckpt_path=resumed and resumed.path)
+                trainer.fit(
+                    task, datamodule=data.module, ckpt_path=folder.last if resumed else None
+                )
             tested = (folder.best if recorder.best else folder.last) if saves else None
             if tested and writes:  # Lightning hands the weights to the other ranks
                 task.load_state_dict(read_checkpoint(tested).contents["state_dict"])
@@ -110,8 +112,8 @@ def train(job: tuple[Config, str | None], world: World, signals: StopSignals) ->
                 scores = {f"test/{name}": value for name, value in numbers(result["test"]).items()}
                 close_loggers(trainer.loggers, description.config, scores)
                 display.say(f"{summary(result)}\nSaved in {folder.path}")
-            if trainer.profiler.filename:
-                display.say(f"The profiler's reports are in {trainer.profiler.dirpath}")
+            if config["trainer"].get("profiler"):
+                display.say(f"The profiler's reports are in {trainer.profiler.dirpath}")  # type: ignore[attr-defined]
 
 
 def evaluate(job: Evaluation, world: World, signals: StopSignals) -> None:
@@ -189,7 +191,8 @@ def _build(
     rank: Rank,
     display: Display,
 ) -> LightningModule:
-    task_type, parts = task_class(choice), {}
+    task_type = task_class(choice)
+    parts: dict[str, Any] = {}
     if description.model:
         parts["model"] = model = build_model(description.model, description.layer)
         # Under a loss scaler, a fused optimizer would hand scaled gradients to the clipping.

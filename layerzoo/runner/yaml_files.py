@@ -49,7 +49,7 @@ for _side in (_Loader, _Dumper):  # to PyYAML, 1e-3 is text
 
 
 _Loader.add_constructor(f"{_TAG}int", _Loader.construct_whole_number)
-_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
 
 
 def read_yaml(path: Path) -> Any:

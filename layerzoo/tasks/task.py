@@ -150,7 +150,7 @@ class Task(LightningModule):
         loss, scores, outputs = self.current_step(self.as_batch(batch))
         self._steps.append(scores)
         # Only in the steps that loggers get: `log` takes as long as a small network's whole step.
-        every = self.trainer.log_every_n_steps
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if batch_idx == 0 or (every and (self.global_step + 1) % every == 0):
             for name, value in scores.items():
                 self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
@@ -349,7 +349,7 @@ class Task(LightningModule):
         return record_attributes(self.loss) if is_known else None
 
     @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
+    def load_from_checkpoint(
         cls, checkpoint_path: Any, *args: Any, trust: Collection[str] = (), **kwargs: Any
     ) -> Any:
         """As Lightning's, with the model, the loss and the classes that the checkpoint describes.
