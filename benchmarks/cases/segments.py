@@ -32,7 +32,7 @@ def cases(setup: Setup) -> Iterator[Case]:
         ("reduce_segments", reduce_segments, plain_segments, offsets),
         (
             "reduce_by_index",
-            lambda *both: reduce_by_index(*both, GROUPS, "max"),
+            partial(reduce_by_index, count=GROUPS, reduce="max"),
             plain_by_index,
             index,
         ),
