@@ -8,7 +8,8 @@ data:
   heights: true # it also sees each point's height above the ground
   voxel_size: null # in file units: it sees one point of each voxel; null: every point
   crop_size: null # in file units: the side of a crop; null: one that holds about num_points
-  num_points: 4096 # of a crop
+  num_points: 4096 # of a padded crop
+  max_points: 100000 # of a packed crop, which otherwise has all the points of its square
   up_axis: z
   samples_per_epoch: 1000 # crops
   point_dropout: 0.0 # a crop loses up to this share of its points

@@ -58,12 +58,15 @@ def _predict(options: argparse.Namespace) -> int:
 
 def _job(predictor: "Predictor", inputs: "list[Input]", options: argparse.Namespace) -> "Job":
     from layerzoo.inference.classify_files import ClassifyFiles
+    from layerzoo.inference.predictor import segmenter_of
     from layerzoo.inference.results import LabelOptions
     from layerzoo.inference.segment_files import SegmentFiles
 
     if predictor.label_field is not None:
         field = predictor.label_field if options.field is None else options.field
-        labels = LabelOptions(field, options.confidence, options.keep_classes)
+        trained = segmenter_of(predictor).preprocessing
+        label_files = trained is not None and trained.label_files
+        labels = LabelOptions(field, options.confidence, options.keep_classes, label_files)
         return SegmentFiles(inputs, options.out, labels, options.skip_existing, options.scratch)
     if options.field is not None or options.keep_classes:
         raise UserError(

@@ -26,6 +26,7 @@ class LabelOptions:
     field: str
     confidence: bool
     keep_codes: tuple[int, ...]
+    label_files: bool = False  # for KITTI sweeps, where the labels are all that is asked for
 
 
 class Result:

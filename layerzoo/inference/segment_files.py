@@ -50,7 +50,7 @@ class SegmentFiles:
         if scratch is not None and not scratch.is_dir():
             raise UserError(f"{scratch} is not a folder. Choose another --scratch.")
         self.options, self.scratch, self._skip_existing = options, scratch or out, skip_existing
-        self.targets = targets = {item: out / _result_name(item.name) for item in inputs}
+        self.targets = targets = {item: out / _result_name(item.name, options) for item in inputs}
         for item, target in targets.items():
             # Also where the name differs: scan.pcd must not replace the scan.ply beside it.
             if (folder := identity(target.parent)) and folder == identity(item.path.parent):
@@ -58,6 +58,12 @@ class SegmentFiles:
                     f"{out} holds the input {item.path}, and results could overwrite it or its "
                     "neighbours. Choose another --out."
                 )
+            if (
+                target.suffix == ".label"
+                and folder
+                and folder == identity(item.path.parent / "../labels")
+            ):
+                raise UserError(f"{out} holds the labels of {item.path}. Choose another --out.")
         prepare_output(out, [*targets.values(), *map(picture_of, targets.values())], inputs)
         self._owners = {target: item for item, target in reversed(targets.items())}
 
@@ -84,7 +90,14 @@ class SegmentFiles:
         return None
 
 
-def _result_name(name: Path) -> Path:
+def _result_name(name: Path, options: LabelOptions) -> Path:
+    is_plain = options.field.lower() == "label" and not options.confidence
+    if options.label_files and is_plain and name.suffix.lower() == ".bin":
+        # The layout that SemanticKITTI's server asks for.
+        folder = (
+            name.parent.with_name("predictions") if name.parent.name == "velodyne" else name.parent
+        )
+        return folder / f"{name.stem}.label"
     return name if io.can_write(name) else name.parent / f"{name.stem}.ply"
 
 

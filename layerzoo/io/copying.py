@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from layerzoo.io import formats
+from layerzoo.io import formats, kitti
 from layerzoo.io.atomic import atomic_write
 from layerzoo.io.cloud import FileFormatError
 from layerzoo.io.converting import convert
@@ -82,6 +82,10 @@ def _shielded(chunks: Iterable[Mapping[str, ArrayLike]]) -> Iterator[Mapping[str
 def _copy(source: Path, target: Path, samples: Samples) -> Copy:
     with formats.naming(source):
         origin = formats.reader(source)
+    if origin is kitti and target.suffix.lower() == ".label":
+        formats.describe(source)
+        with formats.naming(target):
+            return kitti.copy_labels(source, samples)
     with formats.naming(target):
         module, suffix = formats.writer(target), target.suffix.lower()
         # The real path, since "new/../a.las" leads to a.las only once "new" has been made.

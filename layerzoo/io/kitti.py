@@ -1,10 +1,12 @@
 """KITTI and nuScenes sweeps (.bin), with SemanticKITTI's labels (.label)."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from layerzoo.io.cloud import FileFormatError, PointCloud, from_columns
+from layerzoo.io.streaming import Copy, Feed, Samples, holds, overlay
 
 
 def read(path: Path) -> PointCloud:
@@ -34,6 +36,24 @@ def label_file(path: Path) -> Path | None:
             if (candidate := folder / (path.stem + suffix)).is_file():
                 return candidate
     return None
+
+
+def copy_labels(sweep: Path, samples: Samples) -> Copy:
+    """The way to a .label file for `sweep`. It keeps the instances of the sweep's own."""
+    if [name.lower() for name in samples] != ["label"]:
+        raise FileFormatError(f"a .label file holds the field 'label' alone, got {list(samples)}")
+    ((name, codes),) = samples.items()
+    if not holds(np.dtype("<u2"), codes):
+        raise FileFormatError("a .label file holds codes from 0 to 65535")
+
+    def run(stream: BinaryIO, feed: Feed) -> None:
+        cloud = read(sweep)
+        pairs = np.zeros((len(cloud), 2), "<u2")
+        pairs[:, 0], pairs[:, 1] = (cloud.fields.get(key, 0) for key in ("label", "instance"))
+        overlay(name, pairs[:, 0], feed.take(len(cloud))[name])
+        stream.write(pairs.tobytes())
+
+    return Copy(run)
 
 
 def _labels(path: Path, count: int) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """LightningModules: a model, a loss, scores and an optimizer, for any `lightning.Trainer`."""
 
+from layerzoo.tasks.benchmarks import AllClassSegmentation, PartSegmentation
 from layerzoo.tasks.classification import Classification
 from layerzoo.tasks.optimization import ParameterGroups
 from layerzoo.tasks.reconstruction import Reconstruction
@@ -9,9 +10,11 @@ from layerzoo.tasks.segmentation import Segmentation
 from layerzoo.tasks.task import Task
 
 __all__ = [
+    "AllClassSegmentation",
     "Classification",
     "Cosine",
     "ParameterGroups",
+    "PartSegmentation",
     "Reconstruction",
     "Regression",
     "Schedule",

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerzoo.data.bounds import clamped
 from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST, LATEST_VERSION, Layout, Scene
 from layerzoo.errors import UserError
 
@@ -31,6 +32,10 @@ class Preprocessing:
     packed: bool = False
     # Without this a crop stays where it is in the file, as in a sensor's frame.
     centered: bool = True
+    # The lowest and highest corner of a box that points outside it are moved onto.
+    bounds: list[list[float]] | None = None
+    # The result for a KITTI sweep is a .label file.
+    label_files: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         values = asdict(self)
@@ -49,24 +54,31 @@ class Preprocessing:
         return cls(**{**own, "layout": layout})
 
     def model_input(self, scene: Scene, index: Tensor) -> tuple[Tensor, Tensor]:
-        """The points and features of crops, whose rows in the scene are `index`, (..., N).
+        """The points and features of crops, whose rows in the scene are `index`, (..., N)."""
+        points, features = (
+            rows.index_select(0, index.flatten()).unflatten(0, index.shape)
+            for rows in (scene.points, scene.features)
+        )
+        return self.prepare(points, features)
+
+    def prepare(self, points: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns crops (..., N, 3), up last, into the model's input. Both tensors are used up.
 
         A crop has its floor at 0 and, unless it is packed, its square on [-1, 1].
         """
-        points = scene.points.index_select(0, index.flatten()).unflatten(0, index.shape)
         if self.centered:
             axes = points.movedim(-1, 0).contiguous()
             middle = (axes[:2].amin(dim=-1) + axes[:2].amax(dim=-1)) / 2
             # The floor is a low point but not the lowest, which in LiDAR is often noise.
-            low = axes[2].topk(index.shape[-1] // 100 + 1, largest=False, sorted=False).values
+            low = axes[2].topk(points.shape[-2] // 100 + 1, largest=False, sorted=False).values
             points -= torch.stack([*middle, low.amax(dim=-1)], dim=-1).unsqueeze(-2)
         if not self.packed:
             points *= 2 / self.layout.crop_size
         points = points.float()
         if self.layout.up_axis != "z":
             points = points[..., np.argsort(AXES_WITH_UP_LAST[self.layout.up_axis]).tolist()]
+        points = clamped(points, self.bounds)
 
-        features = scene.features.index_select(0, index.flatten()).unflatten(0, index.shape)
         mean, gain = features.new_tensor([self.feature_mean, self.feature_gain])
         features = features.sub_(mean).nan_to_num_(0, 0, 0).mul_(gain)
         return points, features.clamp_(-FEATURE_LIMIT, FEATURE_LIMIT)

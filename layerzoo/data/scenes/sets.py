@@ -14,6 +14,7 @@ from layerzoo.data.scenes.grid import CROP_CELLS
 from layerzoo.data.scenes.pieces import voxel_probabilities
 from layerzoo.data.scenes.preprocessing import Preprocessing
 from layerzoo.data.scenes.scene import Scene
+from layerzoo.data.scenes.settings import SceneSettings
 from layerzoo.data.sets import IGNORE, StreamedSet
 
 _POINTS_AT_ONCE = 2**20
@@ -23,15 +24,9 @@ class Crops(StreamedSet):
     """Squares around random labelled points, with rare classes drawn more often than they occur."""
 
     def __init__(
-        self,
-        scenes: list[CachedScene],
-        preprocessing: Preprocessing,
-        count: int,
-        point_dropout: float,
-        feature_noise: float,
+        self, scenes: list[CachedScene], preprocessing: Preprocessing, settings: SceneSettings
     ) -> None:
-        self._scenes, self._preprocessing, self._count = scenes, preprocessing, count
-        self._point_dropout, self._feature_noise = point_dropout, feature_noise
+        self._scenes, self._preprocessing, self._settings = scenes, preprocessing, settings
 
         # A run is the voxels of one code in one scene: (scene, start in voxels_by_code, length).
         runs, labels = [], []
@@ -49,30 +44,54 @@ class Crops(StreamedSet):
         self._odds = np.cumsum(lengths / np.sqrt(self.class_counts[classes]))
 
     def __len__(self) -> int:
-        return self._count
+        return self._settings.samples_per_epoch
 
     def sample(self, index: int, rng: np.random.Generator) -> tuple[np.ndarray | None, ...]:
         number, start, length = self._runs[self._odds.searchsorted(rng.random() * self._odds[-1])]
         scene, labels = self._scenes[number].open()
         anchor = int(labels.voxels_by_code[start + rng.integers(length)])
         shift = torch.from_numpy(rng.integers(CROP_CELLS, size=2))
-        corner = scene.plan.fit(scene.plan.cells(anchor) - shift)
-
-        size = self._preprocessing.num_points
-        members = rng.permutation(scene.plan.square(corner).numpy())
-        members = members[:size]
-        members = members[: max(1, round(len(members) * (1 - self._point_dropout * rng.random())))]
-        if anchor not in members:
-            members[0] = anchor  # Where labels are sparse, a crop could otherwise have none.
-        chosen = np.resize(members, size)
+        square = scene.plan.square(scene.plan.fit(scene.plan.cells(anchor) - shift)).numpy()
+        chosen, distinct = self._choose(scene, square, anchor, rng)
 
         inputs = self._preprocessing.model_input(scene, torch.from_numpy(chosen))
         points, features = (tensor.numpy() for tensor in inputs)
         fields = len(self._preprocessing.layout.features)
-        features[:, :fields] += rng.normal(0, self._feature_noise, fields).astype(np.float32)
+        noise = rng.normal(0, self._settings.feature_noise, fields)
+        features[:, :fields] += noise.astype(np.float32)
         target = class_indices(labels.voxel_codes[chosen], self._preprocessing.classes)
-        target[len(members) :] = IGNORE  # the repeats that fill the crop up
+        target[distinct:] = IGNORE
         return points, target, features if features.shape[1] else None
+
+    def _choose(
+        self, scene: Scene, square: np.ndarray, anchor: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, int]:
+        """The crop's rows, and how many come before the repeats that fill it up."""
+        size = self._preprocessing.num_points
+        members = rng.permutation(square)[:size]
+        members = members[: max(1, round(len(members) * self._kept_share(rng)))]
+        if anchor not in members:
+            members[0] = anchor  # Where labels are sparse, a crop could otherwise have none.
+        return np.resize(members, size), len(members)
+
+    def _kept_share(self, rng: np.random.Generator) -> float:
+        return 1 - self._settings.point_dropout * rng.random()
+
+
+class PackedCrops(Crops):
+    """Whole squares. One with too many points keeps the nearest, and so its density."""
+
+    def _choose(
+        self, scene: Scene, square: np.ndarray, anchor: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, int]:
+        if self._settings.point_dropout:
+            square = square[(rng.random(len(square)) < self._kept_share(rng)) | (square == anchor)]
+        if len(square) > (most := self._settings.max_points):
+            points = scene.points.numpy()
+            distances = np.square(points[square] - points[anchor]).sum(axis=1)
+            distances[square == anchor] = -1  # ahead of its duplicates
+            square = np.sort(square[distances.argpartition(most)[:most]])
+        return square, len(square)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """`data=scenes`: from folders of labelled files to the trainer's splits."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +19,8 @@ from layerzoo.data.scenes.folders import find_scene_files
 from layerzoo.data.scenes.grid import require_reach, thin
 from layerzoo.data.scenes.preprocessing import Preprocessing, feature_scaling
 from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST, LATEST_VERSION, Layout, fitting_crop_size
-from layerzoo.data.scenes.sets import Crops, WholeScenes
+from layerzoo.data.scenes.sets import Crops, PackedCrops, WholeScenes
+from layerzoo.data.scenes.settings import SceneSettings
 from layerzoo.data.sets import Splits, data_source
 from layerzoo.errors import UserError
 
@@ -48,21 +48,46 @@ def load_scenes(
     preprocessing: dict[str, Any] | None = None,
     test_only: bool = False,
     vector_fields: Sequence[Any] = (),
+    packed: bool = False,
+    max_points: int = 100_000,
 ) -> Splits:
     """Crops of the files in `root`/train, and the whole files of `root`/test and `root`/val.
 
+    A crop has `num_points` or, if `packed`, all the points of its square up to `max_points`.
     `preprocessing` is a checkpoint's. It supplies the feature scaling and whatever is left unset.
     """
-    _require_positive(voxel_size=voxel_size, crop_size=crop_size, num_points=num_points)
-    _require_positive(samples_per_epoch=samples_per_epoch)
-    if not 0 <= point_dropout < 1:
-        raise UserError(f"data.point_dropout must lie in [0, 1), got {point_dropout}.")
-    if not 0 <= feature_noise < math.inf:
-        raise UserError(f"data.feature_noise must be 0 or more, got {feature_noise}.")
-    named = None if classes is None else parse_classes(classes)
-    trained = Preprocessing.from_dict(preprocessing) if preprocessing else None
+    settings = SceneSettings(
+        label_field=label_field,
+        classes=classes,
+        features=features,
+        heights=heights,
+        voxel_size=voxel_size,
+        crop_size=crop_size,
+        num_points=num_points,
+        up_axis=up_axis,
+        samples_per_epoch=samples_per_epoch,
+        point_dropout=point_dropout,
+        feature_noise=feature_noise,
+        cache_dir=cache_dir,
+        vector_fields=vector_fields,
+        packed=packed,
+        max_points=max_points,
+    )
     files = find_scene_files(root, val_fraction, split_seed, test_only=test_only)
+    return scene_splits(files, settings, preprocessing, test_only)
 
+
+def scene_splits(
+    files: dict[str, list[Path]],
+    settings: SceneSettings,
+    preprocessing: dict[str, Any] | None,
+    test_only: bool,
+) -> Splits:
+    """From the files of train, val and test."""
+    named = None if settings.classes is None else parse_classes(settings.classes)
+    trained = Preprocessing.from_dict(preprocessing) if preprocessing else None
+    label_field, features, heights = settings.label_field, settings.features, settings.heights
+    voxel_size, crop_size, up_axis = settings.voxel_size, settings.crop_size, settings.up_axis
     if trained:
         named = named or trained.classes
         _require_as_trained("classes", list(named), list(trained.classes))
@@ -74,14 +99,16 @@ def load_scenes(
         first, cloud = _first_points(files["train"])
         with about_file(first):
             label_field = label_field or _usual_label_field(cloud)
-            crop_size = crop_size or _crop_size_for(cloud, num_points, voxel_size, up_axis)
+            crop_size = crop_size or _crop_size_for(
+                cloud, settings.usual_points, voxel_size, up_axis
+            )
         del cloud
     _check_sizes_and_features(voxel_size, crop_size, features, label_field)
 
     version = trained.layout.version if trained else LATEST_VERSION
     voxel_size = voxel_size and float(voxel_size)
     layout = Layout(list(features), heights, voxel_size, crop_size, up_axis, version)
-    prepared = _prepare(files, SceneCache(data_cache(cache_dir), layout, label_field))
+    prepared = _prepare(files, SceneCache(data_cache(settings.cache_dir), layout, label_field))
     scenes = {
         split: [scene for file in members for scene in file.scenes]
         for split, members in prepared.items()
@@ -93,7 +120,7 @@ def load_scenes(
         _report_classes(scenes["train"], named, label_field)
         mean, gain = feature_scaling([np.array(scene.moments) for scene in scenes["train"]])
         # Components of a vector are turned together, so none may be shifted or stretched.
-        vectors = {str(name).lower() for vector in vector_fields for name in vector}
+        vectors = {str(name).lower() for vector in settings.vector_fields for name in vector}
         for channel in (i for i, name in enumerate(features) if name.lower() in vectors):
             mean[channel], gain[channel] = 0.0, 1.0
         crop_points = float(np.median([file.crop_points for file in prepared["train"]]))
@@ -102,9 +129,11 @@ def load_scenes(
     for split, members in scenes.items():
         _require_labels(split, members, named, label_field)
 
-    final = Preprocessing(label_field, named, layout, num_points, mean, gain, crop_points)
+    final = Preprocessing(
+        label_field, named, layout, settings.piece_points, mean, gain, crop_points, settings.packed
+    )
     _report_unusual_files(scenes, final)
-    crops = Crops(scenes["train"], final, samples_per_epoch, point_dropout, feature_noise)
+    crops = (PackedCrops if settings.packed else Crops)(scenes["train"], final, settings)
     return Splits(
         train=None if test_only else crops,
         test=WholeScenes(scenes["test"], final),
@@ -114,12 +143,6 @@ def load_scenes(
         preprocessing=final.to_dict(),
         class_counts=None if test_only else crops.class_counts.tolist(),
     )
-
-
-def _require_positive(**settings: float | None) -> None:
-    for name, value in settings.items():
-        if value is not None and not 0 < value < math.inf:
-            raise UserError(f"data.{name} must be greater than 0, got {value}.")
 
 
 def _require_as_trained(name: str, value: object, trained: object) -> None:

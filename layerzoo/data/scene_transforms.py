@@ -1,0 +1,227 @@
+"""The transforms of the scene networks' recipes. Like the others, they run on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor
+
+from layerzoo.data.batches import AnyBatch, Batch, PackedBatch
+from layerzoo.data.bounds import check_bounds, clamped
+from layerzoo.data.transforms import _PLAIN, Geometry, Rotate, Shuffle, Transform, _uniform
+from layerzoo.errors import UserError
+from layerzoo.ops import reduce_segments, voxelize
+from layerzoo.ops._checks import as_count, as_number, as_positive
+
+# Elastic noise repeats after this many cells, so that no cloud's extent has to be known.
+_NOISE_CELLS = 48
+
+
+@dataclass(frozen=True)
+class Voxelize(Transform):
+    """Keeps one random point of each voxel of a packed batch. It waits for the device once.
+
+    A scene network finds its voxels by itself. With this before it, each voxel counts once in the
+    loss, and shows another of its points at every step.
+    """
+
+    size: float
+
+    def __post_init__(self) -> None:
+        as_positive("size", self.size)
+
+    def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
+        batch = _packed(self, batch)
+        voxels = voxelize(batch.points, self.size, offsets=batch.offsets)
+        rows = torch.arange(len(batch.points), device=generator.device)
+        # A lot above each row's number, in the 53 bits that float64 holds exactly.
+        lots = torch.randint(2**20, rows.shape, generator=generator, device=rows.device)
+        winners = voxels.pool((lots * 2**32 + rows).double(), "max").long() % 2**32
+        return _rows(batch, winners, voxels.offsets)
+
+
+@dataclass(frozen=True)
+class Mix3D:
+    """Merges clouds 0 and 1, 2 and 3 and so on, in this share of batches (Nekrasov et al. 2021).
+
+    The second cloud of a pair is left empty.
+    """
+
+    probability: float = 0.8
+
+    def __post_init__(self) -> None:
+        as_number("probability", self.probability, 0, 1)
+
+    def __call__(self, batch: Any, generator: Generator) -> Any:
+        offsets = _packed(self, batch).offsets
+        merged = offsets.clone()
+        merged[1:-1:2] = offsets[2::2]
+        is_mixed = _uniform(generator, 0, 1) < self.probability
+        return batch._replace(offsets=torch.where(is_mixed, merged, offsets))
+
+
+@dataclass(frozen=True)
+class Paste(Transform):
+    """Adds to each packed cloud the points of `classes` from `copies` of the next ones.
+
+    They are turned about the up axis, so they keep their distance from a sensor at the origin, and
+    with it their density (Xiao et al. 2022). It waits for the device once.
+    """
+
+    classes: Sequence[int]
+    copies: int = 1
+
+    def __post_init__(self) -> None:
+        as_count("copies", self.copies)
+        for number in self.classes:
+            as_count("each of classes", number)
+
+    def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
+        batch = _packed(self, batch)
+        clouds = torch.arange(batch.num_clouds + 1, device=generator.device)
+        rows = torch.isin(batch.labels, batch.labels.new_tensor(self.classes)).nonzero()[:, 0]
+        chosen = _rows(batch, rows, torch.searchsorted(rows, batch.offsets))
+        parts = [batch, *(Rotate()(chosen, generator, geometry) for _ in range(self.copies))]
+        homes = [part.spread((clouds[:-1] - n) % batch.num_clouds) for n, part in enumerate(parts)]
+        home, order = torch.cat(homes).sort(stable=True)
+        points, labels, _, features = zip(*parts, strict=True)
+        joined = batch._replace(
+            points=torch.cat(points),
+            labels=torch.cat(labels),
+            features=None if batch.features is None else torch.cat(features),
+        )
+        return _rows(joined, order, torch.searchsorted(home, clouds))
+
+
+@dataclass(frozen=True)
+class Clamp(Transform):
+    """Moves points outside a box onto it. `bounds` are its lowest and highest corner, or None."""
+
+    bounds: Sequence[Sequence[float]] | None
+
+    def __post_init__(self) -> None:
+        check_bounds("bounds", self.bounds)
+
+    def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
+        return batch._replace(points=clamped(batch.points, self.bounds))
+
+
+@dataclass(frozen=True)
+class Elastic(Transform):
+    """Bends clouds by smooth noise on a grid of `granularity`, times `magnitude`.
+
+    Points move by about an eighth of `magnitude` along each axis. Vector fields stay as they are.
+    """
+
+    granularity: float
+    magnitude: float
+    probability: float = 1.0
+
+    def __post_init__(self) -> None:
+        as_positive("granularity", self.granularity)
+        as_number("magnitude", self.magnitude, 0)
+        as_number("probability", self.probability, 0, 1)
+
+    def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
+        count, cells = batch.num_clouds, _NOISE_CELLS
+        noise = torch.randn(1, 3, cells, cells, cells, generator=generator, device=generator.device)
+        # Two box filters, and one cell more than a period, to interpolate across its end.
+        noise = F.pad(noise, (2, 3) * 3, mode="circular")
+        noise = F.avg_pool3d(F.avg_pool3d(noise, 3, stride=1), 3, stride=1)
+        places = batch.points / self.granularity + batch.spread(
+            _uniform(generator, 0, cells, count, 3)
+        )
+        grid = (places % cells * (2 / cells) - 1).view(1, 1, 1, -1, 3)
+        moves = F.grid_sample(noise, grid, align_corners=True).view(3, -1).T
+        sizes = self.magnitude * (_uniform(generator, 0, 1, count, 1) < self.probability)
+        return batch._replace(
+            points=batch.points + moves.reshape(places.shape) * batch.spread(sizes)
+        )
+
+
+@dataclass(frozen=True)
+class Color(Transform):
+    """Changes the contrast and tint of each packed cloud, and adds noise to each point's colour.
+
+    Amounts are shares of the range that a channel has in the batch, so colours may have any unit.
+
+    Args:
+        columns: of the features.
+        contrast: the share of clouds whose colours are stretched, part of the way, to that range.
+        shift: the most by which a cloud's channel moves.
+        noise: the deviation at each point.
+    """
+
+    columns: Sequence[int] = (0, 1, 2)
+    contrast: float = 0.2
+    shift: float = 0.05
+    noise: float = 0.05
+
+    def __post_init__(self) -> None:
+        for name in ("contrast", "shift", "noise"):
+            as_number(name, getattr(self, name), 0, 1)
+        for column in self.columns:
+            as_count("each of columns", column)
+
+    def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
+        batch = _packed(self, batch)
+        width = 0 if batch.features is None else batch.features.shape[1]
+        if max(self.columns, default=width) >= width:
+            raise UserError(
+                f"Color changes the columns {list(self.columns)}, but there are {width} features."
+            )
+        if len(batch.points) == 0:
+            return batch
+        colors = torch.stack([batch.features[:, column] for column in self.columns], dim=1)
+        low, high = colors.aminmax(dim=0)
+        count, span = batch.num_clouds, high - low
+        darkest, lightest = (
+            batch.spread(reduce_segments(colors, batch.offsets, end)) for end in ("min", "max")
+        )
+        stretched = low + (colors - darkest) / (lightest - darkest) * span
+        blend, lot = _uniform(generator, 0, 1, 2, count, 1)
+        blend = batch.spread(blend * (lot < self.contrast))
+        colors = colors.lerp(stretched.where(lightest > darkest, colors), blend)
+        shifts = batch.spread(_uniform(generator, -self.shift, self.shift, count, colors.shape[1]))
+        noise = torch.randn(colors.shape, generator=generator, device=generator.device)
+        colors = (colors + (shifts + self.noise * noise) * span).clamp(low, high)
+        features = batch.features.clone()
+        for column, values in zip(self.columns, colors.unbind(1), strict=True):
+            features[:, column] = values
+        return batch._replace(features=features)
+
+
+@dataclass(frozen=True)
+class Subsample(Transform):
+    """Keeps `count` random points of each padded cloud."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        as_count("count", self.count, 1)
+
+    def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
+        if not isinstance(batch, Batch):
+            raise UserError("Subsample takes padded batches. Set data.packed=false, or drop it.")
+        points, labels, features = Shuffle()(batch, generator)
+        return Batch(
+            points[:, : self.count].contiguous(),
+            labels[:, : self.count].contiguous() if batch.labels_per_point else labels,
+            None if features is None else features[:, : self.count].contiguous(),
+        )
+
+
+def _packed(transform: object, batch: AnyBatch) -> Any:
+    if not isinstance(batch, PackedBatch) or not batch.labels_per_point:
+        raise UserError(
+            f"{type(transform).__name__} takes packed batches with a label for each point. "
+            "Set data.packed=true, or drop it from data.transforms."
+        )
+    return batch
+
+
+def _rows(batch: PackedBatch, rows: Tensor, offsets: Tensor) -> PackedBatch:
+    features = None if batch.features is None else batch.features[rows]
+    return PackedBatch(batch.points[rows], batch.labels[rows], offsets, features)

@@ -1,0 +1,142 @@
+import pytest
+import torch
+from support.packed import packed
+from torch.testing import assert_close
+
+from layerzoo.data import (
+    Batch,
+    Clamp,
+    Color,
+    Elastic,
+    Mix3D,
+    PackedBatch,
+    Paste,
+    Subsample,
+    Voxelize,
+)
+from layerzoo.errors import UserError
+
+TRANSFORMS = [Voxelize(0.5), Mix3D(), Paste([1]), Elastic(0.5, 1), Color(), Clamp(None)]
+
+
+def batch_of(lengths, device):
+    """The last feature is each point's row."""
+    points, offsets = packed(lengths, 3, device)
+    rows = torch.arange(len(points), device=device)
+    features = torch.cat([torch.rand_like(points), rows[:, None]], dim=1)
+    return PackedBatch(points, rows % 5, offsets, features)
+
+
+def seeded(device, seed=0):
+    return torch.Generator(device).manual_seed(seed)
+
+
+def rows_by_cloud(batch):
+    return batch.features[:, -1].long().split(batch.offsets.diff().tolist())
+
+
+def test_voxelize_keeps_any_one_point_of_each_voxel(device):
+    batch, seen = batch_of([60, 0, 1, 40], device), set()
+    cells = batch.points.floor()
+    for seed in range(60):
+        thinned = Voxelize(1.0)(batch, seeded(device, seed))
+        rows = thinned.features[:, -1].long()
+        assert torch.equal(thinned.points, batch.points[rows])
+        assert torch.equal(thinned.labels, batch.labels[rows])
+        seen |= set(rows.tolist())
+    assert len(seen) == 101
+    for kept, own in zip(rows_by_cloud(thinned), rows_by_cloud(batch), strict=True):
+        assert set(kept.tolist()) <= set(own.tolist())
+        assert sorted(cells[kept].tolist()) == sorted(map(list, {*map(tuple, cells[own].tolist())}))
+
+
+def test_mix3d_merges_pairs_in_its_share_of_batches(device):
+    batch, generator = batch_of([3, 4, 5, 6, 7], device), seeded(device)
+    offsets = [Mix3D(0.8)(batch, generator).offsets.tolist() for _ in range(200)]
+    assert 140 < offsets.count([0, 7, 7, 18, 18, 25]) < 180
+    assert offsets.count([0, 7, 7, 18, 18, 25]) + offsets.count(batch.offsets.tolist()) == 200
+
+
+def test_paste_turns_the_next_clouds_objects_about_the_sensor(device):
+    batch = batch_of([10, 5, 0, 10], device)
+    pasted = Paste([1, 3], copies=2)(batch, seeded(device))
+    objects = [[1, 3, 6, 8], [11, 13], [], [16, 18, 21, 23]]
+    for cloud, (rows, own) in enumerate(
+        zip(rows_by_cloud(pasted), rows_by_cloud(batch), strict=True)
+    ):
+        assert rows.tolist() == own.tolist() + objects[(cloud + 1) % 4] + objects[(cloud + 2) % 4]
+    rows = pasted.features[:, -1].long()
+    before = batch.points[rows]
+    assert torch.equal(pasted.labels, batch.labels[rows])
+    assert_close(pasted.points[:, 2], before[:, 2])
+    assert_close(pasted.points.norm(dim=1), before.norm(dim=1))
+    assert (pasted.points != before).any(dim=1).sum() == 20
+
+
+def test_elastic_is_smooth_and_differs_between_clouds(device):
+    line = torch.linspace(-30, 30, 6001, device=device)[:, None] * torch.ones(3, device=device)
+    batch = Batch(torch.stack([line, line]), torch.zeros(2, device=device))
+    moves = Elastic(0.2, 0.4)(batch, seeded(device)).points - batch.points
+    assert 0.03 < moves.std() < 0.06
+    assert moves.diff(dim=1).abs().max() < 0.015  # also where the noise repeats
+    assert (moves[0] - moves[1]).std() > 0.03
+    assert torch.equal(Elastic(0.2, 0.4, probability=0)(batch, seeded(device)).points, batch.points)
+
+
+def test_color_works_in_shares_of_the_batchs_range(device):
+    batch = batch_of([3000, 3000], device)
+    batch.features[:, :3] *= 200
+    batch.features[3000:, :3] = 90 + batch.features[3000:, :3] / 10
+
+    def change(**amounts):
+        amounts = {"contrast": 0, "shift": 0, "noise": 0, **amounts}
+        changed = Color(**amounts)(batch, seeded(device)).features
+        assert torch.equal(changed[:, 3], batch.features[:, 3])
+        assert 0 <= changed[:, :3].min() <= changed[:, :3].max() <= 200
+        return (changed - batch.features)[:, :3]
+
+    assert not change().any()
+    assert 9.5 < change(noise=0.05)[3000:].std() < 10.5
+    shifted = change(shift=0.05)[3000:]
+    assert shifted.std(dim=0).max() < 1e-3 < shifted.abs().max() <= 10
+    stretched = change(contrast=1)
+    assert stretched[:3000].abs().max() < 1e-3
+    assert (
+        torch.corrcoef(torch.stack([stretched[3000:, 0], batch.features[3000:, 0]]))[0, 1] > 0.999
+    )
+
+
+def test_clamp_and_subsample(device):
+    points = torch.randn(2, 50, 3, device=device)
+    batch = Batch(points, points[..., 0] > 0, 2 * points)
+    low, high = points.new_tensor([[-1, -2, 0], [1, 0.5, 9]])
+    clamped = Clamp([low.tolist(), high.tolist()])(batch, seeded(device))
+    assert torch.equal(clamped.points, points.clamp(low, high))
+    kept, labels, features = Subsample(20)(batch, seeded(device))
+    assert (kept[:, :, None] == points[:, None]).all(dim=3).any(dim=1).sum(dim=1).tolist() == [
+        20,
+        20,
+    ]
+    assert not torch.equal(kept, points[:, :20])
+    assert torch.equal(labels, kept[..., 0] > 0)
+    assert torch.equal(features, 2 * kept)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("lengths", [[0, 0], [1], [30, 0, 9]])
+def test_all_randomness_is_the_generators(device, transform, lengths):
+    batch = batch_of(lengths, device)
+    first, second = (transform(batch, seeded(device)) for _ in range(2))
+    assert_close(first, second, rtol=0, atol=0)
+    assert first.offsets[-1] == len(first.points)
+    assert first.features.isfinite().all()
+
+
+def test_mistakes_are_named():
+    padded = Batch(torch.zeros(2, 4, 3), torch.zeros(2, 4))
+    with pytest.raises(UserError, match=r"Mix3D takes packed batches.*data\.packed=true"):
+        Mix3D()(padded, seeded("cpu"))
+    with pytest.raises(UserError, match="but there are 4 features"):
+        Color([2, 3, 4])(batch_of([5], "cpu"), seeded("cpu"))
+    with pytest.raises(UserError, match="lowest and highest corner"):
+        Clamp([[0, 0, 0], [1, 1, -1]])
