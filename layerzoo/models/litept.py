@@ -100,6 +100,7 @@ class LitePT(VoxelModel):
         num_classes: int = 20,
         *,
         in_features: int = 0,
+        xyz_features: bool = False,
         voxel_size: float = 0.05,
         task: str = "segmentation",
         widths: Sequence[int] = (36, 72, 144, 252, 504),
@@ -125,10 +126,11 @@ class LitePT(VoxelModel):
 
         stages = [blocks(level) for level in range(len(widths))]
         super().__init__(
-            LitePTEncoder(stem_channels(in_features), widths, stages),
+            LitePTEncoder(stem_channels(in_features, xyz_features), widths, stages),
             lambda classes: LitePTDecoder(widths, decoder_widths, classes),
             num_classes=num_classes,
             in_features=in_features,
+            xyz_features=xyz_features,
             voxel_size=voxel_size,
             task=task,
             widths=widths,

@@ -119,6 +119,7 @@ class PointTransformerV3(VoxelModel):
         num_classes: int = 20,
         *,
         in_features: int = 0,
+        xyz_features: bool = False,
         voxel_size: float = 0.05,
         task: str = "segmentation",
         widths: Sequence[int] = (32, 64, 128, 256, 512),
@@ -144,7 +145,7 @@ class PointTransformerV3(VoxelModel):
             return PointTransformerDecoder(widths, decoder_widths, stages, classes)
 
         encoder = PointTransformerEncoder(
-            stem_channels(in_features),
+            stem_channels(in_features, xyz_features),
             widths,
             list(map(blocks, widths, drop_rates(drop_path, depths))),
             [max(pair) for pair in zip(depths, [*decoder_depths, 0], strict=True)],
@@ -155,6 +156,7 @@ class PointTransformerV3(VoxelModel):
             decoder,
             num_classes=num_classes,
             in_features=in_features,
+            xyz_features=xyz_features,
             voxel_size=voxel_size,
             task=task,
             widths=widths,

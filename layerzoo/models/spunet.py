@@ -101,6 +101,7 @@ class SpUNet(VoxelModel):
         num_classes: int = 20,
         *,
         in_features: int = 0,
+        xyz_features: bool = False,
         voxel_size: float = 0.05,
         task: str = "segmentation",
         widths: Sequence[int] = (32, 32, 64, 128, 256),
@@ -111,7 +112,11 @@ class SpUNet(VoxelModel):
         widths = as_counts("widths", widths)
         stages = len(widths) - 1
         super().__init__(
-            SpUNetEncoder(stem_channels(in_features), widths, per_level("depths", depths, stages)),
+            SpUNetEncoder(
+                stem_channels(in_features, xyz_features),
+                widths,
+                per_level("depths", depths, stages),
+            ),
             lambda classes: SpUNetDecoder(
                 widths,
                 per_level("decoder_widths", decoder_widths, stages),
@@ -120,6 +125,7 @@ class SpUNet(VoxelModel):
             ),
             num_classes=num_classes,
             in_features=in_features,
+            xyz_features=xyz_features,
             voxel_size=voxel_size,
             task=task,
             widths=widths,

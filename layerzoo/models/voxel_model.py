@@ -42,6 +42,7 @@ class VoxelModel(nn.Module):
         *,
         num_classes: int,
         in_features: int,
+        xyz_features: bool,
         voxel_size: float,
         task: str,
         widths: Sequence[int],
@@ -49,6 +50,7 @@ class VoxelModel(nn.Module):
         super().__init__()
         check_choice("task", task, ("segmentation", "classification"))
         self.in_features, self.task, self.levels = in_features, task, len(widths)
+        self.xyz_features = xyz_features
         self.voxel_size = as_positive("voxel_size", voxel_size)
         self.encoder = encoder
         head = decoder if task == "segmentation" else partial(CloudClassifier, widths[-1])
@@ -66,7 +68,8 @@ class VoxelModel(nn.Module):
             points: (P, 3) or (B, N, 3). They only decide the voxels, whose cells start at 0 in
                 each cloud.
             features: (P, C) or (B, N, C): all that the first layer sees. A model built with
-                `in_features=0` sees the points in their place.
+                `in_features=0` sees the points in their place, and one with `xyz_features` sees
+                the points before them.
             offsets: (B + 1,), for (P, 3) points; without them these are one cloud.
         """
         features = self._checked_features(points, features, offsets)
@@ -110,6 +113,8 @@ class VoxelModel(nn.Module):
         for weight in self.encoder.parameters():  # A data-parallel replica has none.
             check_like_weight("points" if seen is points else "features", seen, weight)
             break
+        if self.xyz_features and seen is not points:
+            return torch.cat([points.to(seen.dtype), seen], dim=-1)
         return seen
 
     def extra_repr(self) -> str:
@@ -138,8 +143,8 @@ def cells_from_zero(points: Tensor, size: float, offsets: Tensor) -> Tensor:
     return cells - reduce_segments(finite, offsets, "min").index_select(0, cloud)
 
 
-def stem_channels(in_features: int) -> int:
-    return as_count("in_features", in_features) or 3
+def stem_channels(in_features: int, xyz_features: bool) -> int:
+    return 3 * bool(xyz_features) + as_count("in_features", in_features) or 3
 
 
 def per_level(name: str, values: Sequence[Any], count: int, lowest: int = 1) -> list[int]:
