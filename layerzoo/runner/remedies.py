@@ -19,12 +19,10 @@ def remedy_for(error: Exception, config: Config, trust: Trust = None) -> str | N
         data, cause = config["data"], f"The {'GPU' if on_gpu else 'machine'} ran out of memory."
         if trust is None:  # the config is the user's own, and not a checkpoint's
             cause += _likely_cause(config)
-        size = "max_points" if data.get("max_points") else "num_points"
         return (
             f"{cause} Lower data.batch_size "
             f"(now {data.get('batch_size')}; trainer.accumulate_grad_batches makes up for "
-            f"it) or data.{size} (now {data.get(size)}), or set "
-            "trainer.precision=bf16-mixed."
+            f"it){_smaller_clouds(config)}, or set trainer.precision=bf16-mixed."
         )
     if _says(error, _UNUSED_PARAMETERS):
         return (
@@ -44,6 +42,15 @@ def remedy_for(error: Exception, config: Config, trust: Trust = None) -> str | N
     # An op checks its options when it is called, and begins its message with the option's name.
     option, must, _ = text.partition(" must be ")
     return f"loss.{text}." if must and option in config["loss"] else None
+
+
+def _smaller_clouds(config: Config) -> str:
+    data, voxel_size = config["data"], config["model"].get("voxel_size")
+    if not (voxel_size if data.get("packed") is None else data["packed"]):
+        return f" or data.num_points (now {data.get('num_points')})"
+    if "max_points" in data:
+        return f" or data.max_points (now {data['max_points']})"
+    return f", raise model.voxel_size (now {voxel_size})" if voxel_size else ""
 
 
 def _likely_cause(config: Config) -> str:

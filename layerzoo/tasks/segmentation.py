@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from layerzoo.data.batches import AnyBatch, Batch
+from layerzoo.data.batches import AnyBatch, Batch, PackedBatch
 from layerzoo.tasks.classification import Classification
 
 
@@ -20,6 +20,15 @@ class Segmentation(Classification):
     kind: ClassVar[str] = "segmentation"
     monitor: ClassVar[str] = "val/mean_iou"
     score_names: ClassVar[tuple[str, ...]] = (*Classification.score_names, "mean_iou")
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        """Ranks' packed batches differ in size, so each loss counts by its share of the labels."""
+        outputs = super().training_step(batch, batch_idx)
+        if self.trainer.world_size > 1 and isinstance(batch := self.as_batch(batch), PackedBatch):
+            own = self.weight_of(Batch(batch.points[None], batch.labels[None])).float()
+            mean = self.trainer.strategy.reduce(own.clone(), reduce_op="mean")
+            outputs["loss"] = outputs["loss"] * (own / mean).where(mean > 0, 1)
+        return outputs
 
     def parts(self, prediction: Tensor, batch: AnyBatch) -> Iterable[tuple[Tensor, Batch]]:
         return batch.clouds(prediction)
