@@ -3,6 +3,7 @@
 import torch
 
 from layerzoo import ops
+from layerzoo.ops._layer_norm import add_layer_norm, layer_norm_add
 from layerzoo.ops.channel_sum import sum_channels
 
 INDEX = torch.tensor([[[0, 2], [1, -1]], [[-1, -1], [2, 2]]])
@@ -74,4 +75,17 @@ CALLS = {
     ),
     "packed_chamfer": packed_loss(ops.chamfer_distance),
     "packed_sinkhorn": packed_loss(ops.sinkhorn_divergence),
+}
+
+
+def positions(x):
+    return torch.arange(len(x), device=x.device)
+
+
+# Ops with no float64 kernel, each as a function of one float32 (8, 48) tensor on a GPU.
+GPU_CALLS = {
+    "lovasz": lambda x: ops.lovasz_softmax(x, positions(x) % 3),
+    "layer_norm_add": lambda x: layer_norm_add(x, x, x[0], x[1], 1e-5),
+    "add_layer_norm": lambda x: add_layer_norm(x, x.cos(), None, x[0], x[1], 1e-5)[1],
+    "patch_attention": lambda x: ops.patch_attention(x.half().view(8, 3, 1, 16), positions(x), 4),
 }
