@@ -1,12 +1,26 @@
+from unittest import mock
+
 import pytest
 import torch
+from lightning.pytorch import Callback, Trainer
 from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
+from support.own_lightning import Penalised
 from support.runs import TINY, assert_same_weights, history, weights
+from support.training_parts import load_blobs
 
+from layerzoo.callbacks import EMA, CudaGraphs, cuda_graphs
 from layerzoo.callbacks.capture import GraphedGradients, GraphedLoss
+from layerzoo.data import CloudDataModule, Rotate
+from layerzoo.tasks import Classification
 
 pytestmark = pytest.mark.cuda
 GPU = "trainer.accelerator=gpu"
+
+
+@pytest.fixture
+def capture():
+    with mock.patch.object(cuda_graphs, "_capture", wraps=cuda_graphs._capture) as spy:
+        yield spy
 
 
 def test_replay_gives_eager_gradients_and_other_shapes_run_eagerly():
@@ -76,3 +90,63 @@ def test_a_step_that_cannot_be_captured_names_the_switch(tmp_path, monkeypatch):
     run = "train", *QUICK, *TINY, GPU, "trainer=fast", f"output_dir={tmp_path}"
     # As a sweep, for a process of its own: a failed capture leaves the CUDA generator unusable.
     assert "trainer.cuda_graphs=false" in refusal(*run, "--multirun")
+
+
+class Outputs(Callback):
+    def on_train_batch_end(self, trainer, task, outputs, batch, index):
+        self.replayed = task.current_step != task.step
+        self.matches = "sizes" not in outputs or torch.equal(
+            outputs["sizes"], batch.points.norm(dim=2)
+        )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_stock_trainer_replays_extra_outputs_under_an_average():
+    models = []
+    for graphs in ([], [CudaGraphs()]):
+        torch.manual_seed(0)
+        task, spy = Classification(Penalised()), Outputs()
+        trainer = Trainer(
+            callbacks=[*graphs, EMA(0.5), spy],
+            max_epochs=2,
+            devices=1,
+            logger=False,
+            enable_checkpointing=False,
+            gradient_clip_val=0.1,
+        )
+        trainer.fit(task, CloudDataModule(load_blobs(8), 8, transforms=[Rotate()]))
+        assert (spy.replayed, spy.matches) == (bool(graphs), True)
+        models.append(task.state_dict())
+    torch.testing.assert_close(*models)
+
+
+@pytest.mark.parametrize(
+    ("run", "graphed"),
+    [(TINY_SHAPES, True), ((*TINY_SHAPES, "trainer.cuda_graphs=false"), False), (TINY, False)],
+)
+def test_only_known_models_get_a_graph_unasked(tmp_path, capture, run, graphed):
+    train(tmp_path, *run, GPU)
+    assert capture.call_count == graphed
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "model=dgcnn",
+        "model=pointnet2",
+        "model=pointnext",
+        "layer=edge_conv",
+        "layer=neighbor_pool",
+        "loss=quadratic",
+        "task=regression",
+        "task=reconstruction loss=chamfer",
+        "task=reconstruction loss=sinkhorn",
+    ],
+)
+def test_what_is_known_to_be_safe_trains_as_it_does_without_a_graph(tmp_path, capture, choice):
+    run = *TINY_SHAPES, "data.num_points=128", GPU, "trainer.deterministic=true", *choice.split()
+    run = *run, "optimizer=sgd", "optimizer.lr=0.001"
+    for graphs in ("false", "auto"):
+        train(tmp_path / graphs, *run, f"trainer.cuda_graphs={graphs}")
+    assert capture.call_count == 1
+    torch.testing.assert_close(weights(tmp_path / "false"), weights(tmp_path / "auto"))
