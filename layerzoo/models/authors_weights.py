@@ -95,9 +95,11 @@ def rename_authors_weights(model: nn.Module, state_dict: Mapping[str, Any]) -> d
         raise TypeError(
             f"state_dict must be what torch.load gives, got {type(state_dict).__name__}"
         )
+    if isinstance(inner := state_dict.get("state_dict"), Mapping):
+        state_dict = inner
     renamed = {}
-    for name, value in state_dict.get("state_dict", state_dict).items():
-        name = re.sub(r"^(module\.|backbone\.)+", "", name)
+    for name, value in state_dict.items():
+        name = re.sub(r"^(module\.|backbone\.)+", "", str(name))
         if not isinstance(value, Tensor):
             raise TypeError(f"state_dict must hold tensors, got {type(value).__name__} as {name}")
         if "rpe_table" in name:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from layerzoo.models.voxel_model import VoxelModel, batch_norm, per_level, stem_channels
 from layerzoo.nn import InverseConv, SparseConv, SparseTensor, SubmanifoldConv
+from layerzoo.nn._residual_pair import residual_pair
 from layerzoo.ops._checks import as_counts
 
 
@@ -24,7 +25,7 @@ class ResidualBlock(nn.Module):
             self.shortcut.extend([nn.Linear(before, after, bias=False), batch_norm(after, None)])
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return self.second(self.first(x), residual=self.shortcut(x.features))
+        return residual_pair(self.first, self.second, x, self.shortcut(x.features))
 
 
 def _blocks(before: int, width: int, depth: int) -> nn.Sequential:

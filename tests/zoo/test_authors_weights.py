@@ -4,7 +4,9 @@ import numpy
 import pytest
 import torch
 
+from layerzoo.errors import UserError
 from layerzoo.models import LitePT, PointTransformerV3, SpUNet, load_authors_weights
+from layerzoo.runner.fine_tuning import start_from
 
 NETWORKS = {"spunet": SpUNet, "ptv3": PointTransformerV3, "litept": LitePT}
 
@@ -62,3 +64,31 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(model):
         load_authors_weights(model, "model_best.pth")
     with pytest.raises(TypeError, match="model must be a SpUNet"):
         load_authors_weights(model.encoder, given)
+
+
+class Harmful:
+    def __reduce__(self):
+        return print, ("ran",)
+
+
+def test_init_from_takes_the_authors_file_and_runs_none_of_it(model, tmp_path, capsys):
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 5)
+    weights = {"final.bias": torch.ones(20), "conv_input.1.bias": torch.ones(4)}
+    contents = {
+        "state_dict": {f"module.backbone.{name}": value for name, value in weights.items()},
+        "scheduler": {"anneal_func": schedule._annealing_cos, "step": schedule.get_lr},
+        "best_metric_value": numpy.float64(0.7),
+        "other": Harmful(),
+    }
+    torch.save(contents, path := tmp_path / "model_best.pth")
+    report = start_from(str(path), model, None)
+    assert "Loaded 1 of" in report and "(of another shape): head.classifier" in report
+    assert model.encoder.stem.norm.norm.bias.tolist() == [1] * 4
+    assert capsys.readouterr().out == ""
+    torch.save({"seg_head.bias": torch.ones(3)}, path)
+    with pytest.raises(UserError, match="model=spunet, ptv3 or litept"):
+        start_from(str(path), model, None)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(UserError, match="truncated or damaged"):
+        start_from(str(path), model, None)
