@@ -3,6 +3,7 @@
 import importlib
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,61 +29,85 @@ def turned_scenes(setup: Setup, source: str, clouds: int = 4) -> tuple[Tensor, T
     return torch.cat(copies), torch.arange(clouds + 1, device=setup.device) * len(scene)
 
 
-def _peer_input(spconv: Any, features: Tensor, grid: VoxelGrid) -> Any:
-    clouds = torch.repeat_interleave(grid.offsets.diff())
-    indices = torch.cat([clouds[:, None], grid.coords], 1).int()
-    shape = (grid.coords.amax(0) + 1).tolist()
-    return spconv.SparseConvTensor(features, indices, shape, len(grid.offsets) - 1)
+def _timed(function: Callable[..., Tensor], *inputs: Tensor, upstream: list[Tensor]) -> Call:
+    """Waking autograd's thread can take 0.5 ms, which a network pays once a step."""
+    call = as_call(function, *inputs, upstream=upstream)
+    return torch.autograd.set_multithreading_enabled(False)(call) if upstream else call
 
 
-def _peer(
-    package: str, layer: SubmanifoldConv, x: SparseTensor, upstream: list[Tensor]
-) -> Callable[[], Call]:
-    def build() -> Call:
-        spconv, channels = importlib.import_module(package), layer.in_channels
-        theirs = spconv.SubMConv3d(channels, channels, 3, bias=False, indice_key="shared")
-        theirs = theirs.to(x.features).train(bool(upstream)).requires_grad_(bool(upstream))
-        theirs.weight.data = layer.weight.data.permute(2, 0, 1).reshape(theirs.weight.shape).clone()
-        with_table = theirs(_peer_input(spconv, x.features, x.grid))
+def _ours(weight: Tensor, x: SparseTensor, upstream: list[Tensor]) -> Call:
+    layer = SubmanifoldConv(*weight.shape[1:], bias=False)
+    layer.weight = torch.nn.Parameter(weight.to(x.features), requires_grad=bool(upstream))
+    upstream = [grad.to(x.features) for grad in upstream]
+    return _timed(lambda *_: layer(x).features, x.features, layer.weight, upstream=upstream)
 
-        def call(features: Tensor, _: Tensor) -> Tensor:
-            return theirs(with_table.replace_feature(features)).features
 
-        return as_call(call, x.features, theirs.weight, upstream=upstream)
+def _peer(package: str, weight: Tensor, x: SparseTensor, upstream: list[Tensor]) -> Call:
+    spconv, grid, channels = importlib.import_module(package), x.grid, weight.shape[1]
+    layer = spconv.SubMConv3d(channels, channels, 3, bias=False, indice_key="shared")
+    layer = layer.to(x.features).train(bool(upstream)).requires_grad_(bool(upstream))
+    layer.weight.data = weight.permute(2, 0, 1).reshape(layer.weight.shape).contiguous()
+    indices = torch.cat([torch.repeat_interleave(grid.offsets.diff())[:, None], grid.coords], 1)
+    shape, clouds = (grid.coords.amax(0) + 1).tolist(), len(grid.offsets) - 1
+    with_table = layer(spconv.SparseConvTensor(x.features, indices.int(), shape, clouds))
 
-    return build
+    def convolve(features: Tensor, _: Tensor) -> Tensor:
+        return layer(with_table.replace_feature(features)).features
+
+    return _timed(convolve, x.features, layer.weight, upstream=upstream)
+
+
+def _other_modes(weight: Tensor, x: SparseTensor, upstream: list[Tensor]) -> dict[str, Call]:
+    def as_type(dtype: torch.dtype) -> Call:
+        return _ours(
+            weight, x.with_features(x.features.detach().to(dtype).requires_grad_()), upstream
+        )
+
+    def switched(call: Call, switch: Callable[[Any], None], on: Any, off: Any) -> Call:
+        return lambda: (switch(on), call(), switch(off))
+
+    clouds = torch.repeat_interleave(x.grid.offsets.diff())
+    order = (clouds + torch.rand(len(clouds), device=clouds.device).double()).argsort()
+    shuffled = SparseTensor(x.features, VoxelGrid(x.grid.coords[order], x.grid.offsets))
+    precision, fixed = torch.set_float32_matmul_precision, torch.use_deterministic_algorithms
+    return {
+        "ours, bfloat16": as_type(torch.bfloat16),
+        "ours, TF32": switched(as_type(torch.float32), precision, "high", "highest"),
+        "ours, deterministic": switched(as_type(torch.float16), fixed, True, False),
+        "ours, shuffled": _ours(weight, shuffled, upstream),
+    }
 
 
 def _convolution(name: str, grid: VoxelGrid, channels: int, backward: bool) -> Case:
-    device = grid.coords.device
-    dtype = torch.float16 if device.type == "cuda" else torch.float32
-    layer = SubmanifoldConv(channels, channels, bias=False).to(device, dtype)
-    features = torch.randn(len(grid.coords), channels, device=device, dtype=dtype)
-    layer.requires_grad_(backward)
-    x = SparseTensor(features.requires_grad_(backward), grid)
+    on_gpu = grid.coords.is_cuda
+    features = torch.randn(len(grid.coords), channels, device=grid.coords.device)
+    features = features.half() if on_gpu else features
+    weight = (torch.randn(27, channels, channels) / (27 * channels) ** 0.5).to(features)
+    x = SparseTensor(features.detach().requires_grad_(backward), grid)
     upstream = [torch.randn_like(features)] if backward else []
-    ours = as_call(lambda *_: layer(x).features, features, layer.weight, upstream=upstream)
+    ours = _ours(weight, x, upstream)
 
-    @torch.no_grad()
     def check() -> None:
         index = voxel_neighbors(grid.coords, offsets=grid.offsets).index
         table = index, None, index, None, None, None, True
-
-        def plain(values: Tensor, weight: Tensor, transposed: bool) -> Tensor:
-            return convolve.convolve_neighbors(values, weight, None, *table, transposed, False)
-
-        expected: Any = plain(features, layer.weight, False)
+        expected: Any = convolve.convolve_neighbors(features, weight, None, *table, False, False)
         if backward:
-            to_weight = convolve.correlate_neighbors(
-                features, *upstream, index, False, False, False
+            expected = (
+                expected,
+                (
+                    convolve.convolve_neighbors(upstream[0], weight.mT, None, *table, True, False),
+                    convolve.correlate_neighbors(
+                        features, upstream[0], *table, False, False, False
+                    ),
+                ),
             )
-            expected = expected, (plain(upstream[0], layer.weight.mT, True), to_weight)
-        with torch.enable_grad():  # atol: a float32 sum over 380,000 rows that may cancel
-            torch.testing.assert_close(ours(), expected, rtol=2e-3, atol=2e-2 if backward else 1e-4)
+        # A weight's gradient is a float32 sum over 380,000 rows, which may cancel.
+        torch.testing.assert_close(ours(), expected, rtol=2e-3, atol=2e-2 if backward else 1e-4)
 
-    peers = {peer: _peer(package, layer, x, upstream) for peer, package in PEERS.items()}
+    peers = {peer: partial(_peer, package, weight, x, upstream) for peer, package in PEERS.items()}
+    modes = _other_modes(weight, x, upstream) if on_gpu and backward else {}
     op = "SubmanifoldConv" + " + backward" * backward
-    return Case(op, f"{name}, C={channels}", ours, check, peers)
+    return Case(op, f"{name}, C={channels}", ours, check, peers, modes)
 
 
 def _table(name: str, grid: VoxelGrid) -> Case:
