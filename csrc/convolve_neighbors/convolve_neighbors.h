@@ -63,11 +63,9 @@ struct Convolution {
   Epilogue epilogue;
   void* out;
 
-  template <typename W>
-  LZ_INLINE W weight_at(int64_t slot, int64_t in_channel, int64_t out_channel) const {
-    if (in_channel >= in_channels || out_channel >= out_channels) return 0;
-    return weight.at<W>((mirrored ? slots - 1 - slot : slot) * weight_strides[0] +
-                        in_channel * weight_strides[1] + out_channel * weight_strides[2]);
+  LZ_INLINE int64_t weight_place(int64_t slot, int64_t in_channel, int64_t out_channel) const {
+    return (mirrored ? slots - 1 - slot : slot) * weight_strides[0] +
+           in_channel * weight_strides[1] + out_channel * weight_strides[2];
   }
 };
 

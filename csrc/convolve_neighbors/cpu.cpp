@@ -86,7 +86,8 @@ const W* padded_weights(const Convolution& job, int64_t width, CpuRuntime& runti
   runtime.parallel_for(job.slots * channels, grain_for(width), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       for (int64_t n = 0; n < width; ++n) {
-        weights[row * width + n] = T(job.weight_at<W>(row / channels, row % channels, n));
+        const int64_t place = job.weight_place(row / channels, row % channels, n);
+        weights[row * width + n] = n < job.out_channels ? W(T(job.weight.at<W>(place))) : 0;
       }
     }
   });

@@ -47,10 +47,23 @@ __global__ void pack_weights(const Convolution job, const Tiling tiling) {
   const int64_t slow = place / (along_channels ? pieces : columns);
   const int fast = place - slow * (along_channels ? pieces : columns);
   const int column = along_channels ? slow : fast, piece = along_channels ? fast : slow;
+  const int first = piece * kPackWidth<T>, channel = channel_of(column);
   Pack<T, kPackWidth<T>> values;
+  // With the dtype a constant, the loads don't wait for one another.
 #pragma unroll
-  for (int j = 0; j < kPackWidth<T>; ++j) {
-    values[j] = T(job.weight_at<W>(slot, piece * kPackWidth<T> + j, channel_of(column)));
+  for (int type = 0; type <= static_cast<int>(DType::kFloat64); ++type) {
+    if (static_cast<DType>(type) != job.weight.dtype) continue;
+    const Parameter weight = {job.weight.data, static_cast<DType>(type)};
+    __builtin_assume(weight.data);
+    W found[kPackWidth<T>];
+#pragma unroll
+    for (int j = 0; j < kPackWidth<T>; ++j) {
+      found[j] = weight.at<W>(job.weight_place(slot, min(int64_t{first + j}, job.in_channels - 1),
+                                               min(int64_t{channel}, job.out_channels - 1)));
+    }
+#pragma unroll
+    for (int j = 0; j < kPackWidth<T>; ++j)
+      values[j] = T(first + j < job.in_channels ? found[j] : 0);
   }
   store_pack(reinterpret_cast<T*>(tiling.weights + (slot * columns + column) * pieces + piece),
              values);
@@ -237,11 +250,13 @@ void convolve_with(const Convolution& job, CudaRuntime& runtime) {
   launch(convolve_tiles<Engine>, {tiles, Engine::kThreads, bytes}, runtime, tiling);
 }
 
+// The fastest of those tried on an H200, for 380,000 rows with 3 and with 12 of 27 slots filled.
 template <typename T>
 void convolve_on_hopper(const Convolution& job, CudaRuntime& runtime) {
   const int64_t channels = job.out_channels;
   if (channels <= 32) return convolve_with<HopperEngine<T, 128, 32, false, 3, 0, 3>>(job, runtime);
-  if (channels <= 64) return convolve_with<HopperEngine<T, 128, 64, false, 3, 0, 2>>(job, runtime);
+  if (channels <= 64)
+    return convolve_with<HopperEngine<T, 256, 64, false, 2, 0, 2, 2>>(job, runtime);
   if (round_up(channels, 96) < round_up(channels, 128)) {
     return convolve_with<HopperEngine<T, 128, 96, false, 3, 0, 2>>(job, runtime);
   }

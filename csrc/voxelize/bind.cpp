@@ -6,7 +6,7 @@ namespace {
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> forward(Tensor points, std::vector<double> size,
                                                            std::optional<Tensor> offsets,
-                                                           int64_t levels) {
+                                                           int64_t levels, bool narrow) {
   require(points.dim() == 2 && points.size(1) >= 1 && points.size(1) <= 3 &&
               points.size(1) == std::ssize(size) && points.scalar_type() == wide_type(points),
           "float32 or float64 points of shape (P, D), for D <= 3, and D sizes");
@@ -27,6 +27,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> forward(Tensor points, std::v
             .rows = rows,
             .dimensions = static_cast<int>(dimensions),
             .levels = static_cast<int>(levels),
+            .narrow = narrow && clouds < 1 << 16,
             .size = {size[0], size[1], size[2]},
             .clouds = {clouds, rows, call.indices(offsets)},
             .points = call.input(points),

@@ -10,6 +10,18 @@
 namespace layerzoo {
 namespace {
 
+constexpr int kNarrowBits = 16;
+
+// The cloud above the Z-order of a narrow cell, so that one sort orders both.
+__device__ uint64_t narrow_key(Cell cell, bool& is_out_of_range) {
+  for (int& at : cell.at) {
+    const unsigned shifted = at + (1 << (kNarrowBits - 1));
+    is_out_of_range |= shifted >> kNarrowBits != 0;
+    at = static_cast<int>(shifted % (1 << kNarrowBits)) - kCellLimit;
+  }
+  return static_cast<uint64_t>(cell.cloud) << 3 * kNarrowBits | z_order(cell);
+}
+
 __global__ void find_cells(const Voxelization job, Cell* cells, uint64_t* keys, int* rows) {
   const int64_t row = global_thread();
   job.clouds.check(row, false);
@@ -17,12 +29,13 @@ __global__ void find_cells(const Voxelization job, Cell* cells, uint64_t* keys, 
   bool is_out;
   const Cell cell = job.dtype == DType::kFloat64 ? cell_of<double>(job, row, is_out)
                                                  : cell_of<float>(job, row, is_out);
+  const uint64_t wide_key = cell.cloud < job.clouds.count ? z_order(cell) : ~uint64_t{0};
+  keys[row] = job.narrow ? narrow_key(cell, is_out) : wide_key;
   if (is_out) {
     int64_t* fault = job.summary + job.levels * (job.clouds.count + 1);
     atomicMax(reinterpret_cast<long long*>(fault), static_cast<long long>(row + 1));
   }
   cells[row] = cell;
-  keys[row] = cell.cloud < job.clouds.count ? z_order(cell) : ~uint64_t{0};
   rows[row] = row;
 }
 
@@ -69,10 +82,12 @@ void voxelize(const Voxelization& job, CudaRuntime& runtime) {
   clear(job.summary + job.levels * (clouds + 1), sizeof(int64_t), runtime);
   launch(find_cells, thread_per_item(std::max(job.rows, clouds + 1)), runtime, job, cells, keys,
          rows);
-  const int* sorted = sort_rows(keys, rows, job.rows, 64, runtime);
-  if (clouds > 1) {
+  const int cloud_bits = std::bit_width<uint64_t>(clouds);
+  const int key_bits = job.narrow ? 3 * kNarrowBits + cloud_bits : 64;
+  const int* sorted = sort_rows(keys, rows, job.rows, key_bits, runtime);
+  if (clouds > 1 && !job.narrow) {
     launch(key_by_cloud, thread_per_item(job.rows), runtime, job.rows, cells, sorted, keys, rows);
-    sorted = sort_rows(keys, rows, job.rows, std::bit_width<uint64_t>(clouds), runtime);
+    sorted = sort_rows(keys, rows, job.rows, cloud_bits, runtime);
   }
   const Grid grid = thread_per_item(warps * kWarp);
   launch(number_voxels<false>, grid, runtime, job, cells, sorted, counts, warps);

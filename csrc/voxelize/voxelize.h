@@ -20,6 +20,7 @@ struct Voxelization {
   DType dtype;   // float32 or float64
   int64_t rows;  // P
   int dimensions, levels;
+  bool narrow;  // lets a GPU sort fewer bits, and report cells past 2^15 as out of range
   double size[3];
   Clouds clouds;
   const void* points;  // (P, D)

@@ -127,11 +127,13 @@ def _checked(
 
 
 def allows_tf32(features: Tensor) -> bool:
-    return (
-        features.dtype == torch.float32
-        and features.is_cuda
-        and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    )
+    if features.dtype != torch.float32 or not features.is_cuda:
+        return False
+    if torch.compiler.is_compiling():
+        from layerzoo.ops._traced_precision import matmul_precision
+
+        return bool(matmul_precision() == "tf32")
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _send(

@@ -130,6 +130,7 @@ def voxelize(
     """Puts each point in the cell `floor(point / size)`, which must lie in [-2²⁰, 2²⁰).
 
     On a GPU this waits once, to learn the sizes of all levels, unless it is given a `capacity`.
+    It sorts and waits a second time if a cell lies beyond ±2¹⁵.
 
     Args:
         points: (P, D), for D ≤ 3.
@@ -153,31 +154,41 @@ def voxelize(
         raise ValueError(f"levels must be at most {_MOST_LEVELS}, got {levels}")
 
     points = points.detach().to(wide_type(points.dtype))
-    *found, summary = _voxelize(points, sizes, offsets, levels)
     if capacity is None:
-        chain = _exact_levels(points, *found, summary)
+        chain = _exact_levels(points, sizes, offsets, levels)
     else:
-        chain = _padded_levels(as_count("capacity", capacity), *found, summary)
+        found = _voxelize(points, sizes, offsets, levels)
+        chain = _padded_levels(as_count("capacity", capacity), *found)
     for finer, coarser in itertools.pairwise(chain):
         finer.coarser = coarser
     return chain[0]
 
 
-def _exact_levels(points: Tensor, *found: Tensor) -> list[Voxels]:
-    coords, index, starts, order, summary = found
-    levels, members = index.shape
-    offsets = summary[:-1].view(levels, -1)
+def _voxelize_and_wait(points: Tensor, *arguments: Any) -> tuple[tuple[Tensor, ...], list[int]]:
+    """Also gives the offsets of all levels on the host."""
+    for narrow in (True, False):
+        found = _voxelize(points, *arguments, narrow)
+        *numbers, fault = found[-1].tolist()
+        if not fault:
+            return found, numbers
+    raise ValueError(f"point {fault - 1} is at {points[fault - 1].tolist()}, but {_RANGE}")
+
+
+def _exact_levels(
+    points: Tensor, sizes: list[float], clouds: Tensor | None, levels: int
+) -> list[Voxels]:
     if torch.compiler.is_compiling():  # where the number of clouds may be a symbol
-        refuse_unless(summary[-1] == 0, _RANGE)
+        found = _voxelize(points, sizes, clouds, levels)
+        refuse_unless(found[-1][-1] == 0, _RANGE)
         on_host: list[Any] = [None] * levels
-        totals = offsets[:, -1].tolist()
+        totals = found[-1][:-1].view(levels, -1)[:, -1].tolist()
     else:
-        *numbers, fault = summary.tolist()
-        if fault:
-            raise ValueError(f"point {fault - 1} is at {points[fault - 1].tolist()}, but {_RANGE}")
-        width = offsets.shape[1]
+        found, numbers = _voxelize_and_wait(points, sizes, clouds, levels)
+        width = len(numbers) // levels
         on_host = [numbers[level * width : (level + 1) * width] for level in range(levels)]
         totals = [level[-1] for level in on_host]
+    coords, index, starts, order, summary = found
+    offsets, members = summary[:-1].view(levels, -1), index.shape[1]
     chain = []
     for level, total in enumerate(totals):
         if torch.compiler.is_compiling():
@@ -223,7 +234,9 @@ def refuse_unless(condition: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
-def _fake(points: Tensor, size: Any, offsets: Tensor | None, levels: int) -> tuple[Tensor, ...]:
+def _fake(
+    points: Tensor, size: Any, offsets: Tensor | None, levels: int, narrow: bool = False
+) -> tuple[Tensor, ...]:
     rows, width = points.shape[0], 2 if offsets is None else offsets.shape[0]
     shapes = (levels, rows), (levels, rows + 1), (rows,), (levels * width + 1,)
     return (
@@ -233,7 +246,7 @@ def _fake(points: Tensor, size: Any, offsets: Tensor | None, levels: int) -> tup
 
 
 _voxelize = define(
-    "voxelize(Tensor points, float[] size, Tensor? offsets, int levels) "
+    "voxelize(Tensor points, float[] size, Tensor? offsets, int levels, bool narrow=False) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     library="voxelize",
     reference=reference.voxelize,

@@ -27,7 +27,7 @@ def _z_order(cells: Tensor) -> Tensor:
 
 
 def voxelize(
-    points: Tensor, size: Sequence[float], offsets: Tensor | None, levels: int
+    points: Tensor, size: Sequence[float], offsets: Tensor | None, levels: int, narrow: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """As csrc/voxelize/voxelize.h lays the results out."""
     count, clouds = points.shape[0], 1 if offsets is None else offsets.shape[0] - 1

@@ -140,8 +140,11 @@ def test_pooling_has_gradients(device, reduce):
     assert_twice_differentiable(lambda x: voxels.unpool(voxels.pool(x, reduce)), values)
 
 
-def test_the_ends_of_the_range_stay_apart(device):
-    corners = list(itertools.product([-LIMIT, LIMIT - 1], repeat=3))
+@pytest.mark.parametrize(
+    "ends", [(-LIMIT, LIMIT - 1), (-32768, 32767), (-32769, 32767), (-32768, 32768)], ids=str
+)
+def test_the_ends_of_the_range_stay_apart(device, ends):
+    corners = list(itertools.product(ends, repeat=3))
     voxels = voxelize(torch.tensor(corners, device=device).float(), 1)
     assert voxels.coords.tolist() == [list(corner) for corner in corners]
 
