@@ -43,7 +43,8 @@ def is_filled(gradient):
     return gradient is not None and gradient.isfinite().all() and gradient.any()
 
 
-def check_readme(down, **_):
+def check_readme(task, down, **_):
+    assert task.trainer.global_step == 2 and is_filled(task.trainer.callback_metrics["train/loss"])
     assert all(is_filled(weight.grad) for weight in down.parameters())
 
 
