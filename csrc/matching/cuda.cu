@@ -1,6 +1,7 @@
 // A block holds the whole auction of a pair, in shared memory if it fits. Up to 32 points bid in a
-// round, a warp each; the last few of a phase get several warps each, since they take most rounds.
-// The first warp then settles the bids, with no atomics, so results repeat.
+// round, a warp each; the last few of a phase get several warps each. The first warp then settles
+// the bids, with no atomics, so results repeat. Most rounds have one bidder, and a loop of their
+// own.
 #include "matching/market.cuh"
 
 namespace layerzoo {
@@ -47,20 +48,50 @@ __device__ int settle(const Market& market, Round<T>& round, int size, int team,
   for (int member = 1; member < team; ++member) choice.merge(round.choice[lane * team + member]);
   T& price = market.y[choice.point][Market::kPrice];
   const T bid = choice.bid(price, step);
-  if (size > 1) {
-    const unsigned bidding = kAllLanes >> (kWarp - size);
-    round.bid[lane] = bid;
-    __syncwarp(bidding);
-    unsigned rivals = __match_any_sync(bidding, choice.point) & ~(1u << lane);
-    for (; rivals != 0; rivals &= rivals - 1) {
-      const int rival = __ffs(rivals) - 1;
-      if (round.bid[rival] > bid || (round.bid[rival] == bid && rival < lane)) return bidder;
-    }
+  const unsigned bidding = kAllLanes >> (kWarp - size);
+  round.bid[lane] = bid;
+  __syncwarp(bidding);
+  unsigned rivals = __match_any_sync(bidding, choice.point) & ~(1u << lane);
+  for (; rivals != 0; rivals &= rivals - 1) {
+    const int rival = __ffs(rivals) - 1;
+    if (round.bid[rival] > bid || (round.bid[rival] == bid && rival < lane)) return bidder;
   }
   const int displaced = market.owner[choice.point];
   market.owner[choice.point] = bidder;
   price = bid;
   return displaced;
+}
+
+// The end of a phase, in which each bidder displaces the next, by the first `team` warps. A point's
+// price and owner belong to the thread that scans it, so one barrier a bid is enough.
+template <typename T, typename Market>
+__device__ void follow_chain(const Market& market, int bidder, int team, T step) {
+  struct Offer {
+    Choice<T> choice;
+    T price;
+    int owner;
+  };
+  __shared__ Offer offers[2][kWarp];
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, threads = team * kWarp;
+  for (int turn = 0; bidder >= 0; turn ^= 1) {
+    Choice<T> mine = market.scan(market.x, bidder, market.y, threadIdx.x, threads);
+    T price = 0;
+    int owner = -1;
+    if (threadIdx.x < market.count) {
+      price = market.y[mine.point][Market::kPrice];
+      owner = market.owner[mine.point];
+    }
+    if (choose_in_warp(mine) == lane) offers[turn][warp] = {mine, price, owner};
+    asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+    Choice<T> of_warp = lane < team ? offers[turn][lane].choice : Choice<T>::none();
+    Offer best = offers[turn][choose_in_warp(of_warp)];
+    best.choice.second = of_warp.second;
+    if ((best.choice.point & (threads - 1)) == threadIdx.x) {
+      market.y[best.choice.point][Market::kPrice] = best.choice.bid(best.price, step);
+      market.owner[best.choice.point] = bidder;
+    }
+    bidder = best.owner;
+  }
 }
 
 template <typename T, typename Market>
@@ -83,10 +114,15 @@ __device__ void run_phase(const Market& market, T step) {
     const int size = round.size;
     if (size == 0) return;
     const int shift = min(__clz(size - 1) - __clz(kWarp - 1), widest_shift), team = 1 << shift;
+    if (size == 1) {
+      if (warp < team) follow_chain(market, round.bidder[0], team, step);
+      __syncthreads();
+      return;
+    }
     if (const int place = warp >> shift; place < size) {
       const int first = threadIdx.x & (team * kWarp - 1);
-      write_warp_choice(market.scan(market.x, round.bidder[place], market.y, first, team * kWarp),
-                        place, &round.choice[warp]);
+      Choice<T> mine = market.scan(market.x, round.bidder[place], market.y, first, team * kWarp);
+      if (choose_in_warp(mine, place) == lane) round.choice[warp] = mine;
     }
     __syncthreads();
     if (warp == 0) next = settle(market, round, size, team, step);
@@ -162,7 +198,7 @@ __global__ void __launch_bounds__(kThreads) hold_auctions(const Matching<T> op, 
 template <typename T>
 void match_points(const Matching<T>& op, CudaRuntime& runtime) {
   using namespace auction;
-  constexpr int64_t kStaticSharedBytes = 2048;
+  constexpr int64_t kStaticSharedBytes = 4096;
   const int64_t bytes = Market<T, true>::bytes(op.count, op.dimensions);
   if (op.dimensions <= 3 && bytes + kStaticSharedBytes <= max_shared_bytes()) {
     const Grid grid{op.clouds, kThreads, static_cast<size_t>(bytes)};

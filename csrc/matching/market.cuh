@@ -107,15 +107,14 @@ struct Market {
   }
 };
 
-// Writes the warp's choice. A tie goes to the first lane from `favourite` on, so that bidders for
-// equal points spread over them.
+// Returns the lane with the best choice, and gives every lane the warp's second best value. A tie
+// goes to the first lane from `favourite` on, so that bidders for equal points spread over them.
 template <typename T>
-__device__ __forceinline__ void write_warp_choice(Choice<T> mine, int favourite, Choice<T>* out) {
+__device__ __forceinline__ int choose_in_warp(Choice<T>& mine, int favourite = 0) {
   const unsigned tied = __ballot_sync(kAllLanes, mine.best == warp_min(mine.best));
-  const int winner = (__ffs(__funnelshift_r(tied, tied, favourite)) - 1 + favourite) % kWarp;
-  const bool wins = threadIdx.x % kWarp == winner;
-  mine.second = warp_min(wins ? mine.second : mine.best);
-  if (wins) *out = mine;
+  const int winner = (__ffs(__funnelshift_r(tied, tied, favourite)) - 1 + favourite) & (kWarp - 1);
+  mine.second = warp_min(threadIdx.x % kWarp == winner ? mine.second : mine.best);
+  return winner;
 }
 
 }  // namespace layerzoo::auction

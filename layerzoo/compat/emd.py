@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from layerzoo import ops
 from layerzoo.ops._pairs import checked_pair
-from layerzoo.ops.earth_movers import best_matching
+from layerzoo.ops.earth_movers import best_matching, warn_if_unproven
 
 __all__ = ["emdModule"]
 
@@ -23,5 +23,7 @@ class emdModule(nn.Module):
         have no effect here.
         """
         x, y = checked_pair(input1, input2, None, None, "none")
-        match = best_matching(x, y, _TOLERANCE)
-        return (x - ops.gather_neighbors(y.detach(), match)).square().sum(dim=2), match.int()
+        match, error = best_matching(x, y, _TOLERANCE)
+        squared = (x - ops.gather_neighbors(y.detach(), match)).square().sum(dim=2)
+        warn_if_unproven(error, _TOLERANCE)
+        return squared, match.int()

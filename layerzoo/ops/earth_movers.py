@@ -12,7 +12,6 @@ from layerzoo.ops._registry import define
 from layerzoo.ops._transforms import is_transformed
 from layerzoo.ops.gather import gather_neighbors
 from layerzoo.reference import matching as reference
-from layerzoo.reference.pairs import reduce_pairs
 
 
 def earth_movers_distance(
@@ -36,32 +35,35 @@ def earth_movers_distance(
         A scalar, or (B,) with `reduction="none"`; float32 for half types.
     """
     x, y = checked_pair(x, y, None, None, reduction)
-    offset = x - gather_neighbors(y, best_matching(x, y, tolerance))
-    distance = torch.linalg.vector_norm(offset, dim=2).sum(dim=1) / torch.sym_max(x.shape[1], 1)
-    return reduce_pairs(distance, None, None, reduction)
+    match, error = best_matching(x, y, tolerance)
+    distances = torch.linalg.vector_norm(x - gather_neighbors(y, match), dim=2)
+    terms = torch.sym_max(x.shape[1] * (x.shape[0] if reduction == "mean" else 1), 1)
+    result = (distances.sum(dim=1) if reduction == "none" else distances.sum()) / terms
+    warn_if_unproven(error, tolerance)  # last, so that the launches above overlap the auction
+    return result
 
 
-def best_matching(x: Tensor, y: Tensor, tolerance: float) -> Tensor:
-    """(B, N): the row of `y` for each row of `x`, for clouds that `checked_pair` returned."""
+def best_matching(x: Tensor, y: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
+    """The row of `y` for each row of `x`, and each pair's proven error, after `checked_pair`."""
     tolerance = as_positive("tolerance", tolerance)
     if x.shape[1] != y.shape[1]:
         raise ValueError(
             f"a one-to-one matching needs clouds of equal size, got {x.shape[1]} and {y.shape[1]} "
             "points; sample them to one size, or use sinkhorn_divergence"
         )
-    can_read = _can_read(x)
-    match: Tensor
-    match, error = _match(x, y, tolerance, not can_read)
-    if can_read and (unproven := error > tolerance).any():
+    return _match(x, y, tolerance, not _can_read(x))
+
+
+def warn_if_unproven(error: Tensor, tolerance: float) -> None:
+    if _can_read(error) and (unproven := (error := error.cpu()) > tolerance).any():
         warnings.warn(
             f"earth_movers_distance proved a relative error of {float(error.max()):.3g}, not "
             f"{tolerance:.3g}, for {int(unproven.sum())} of {len(error)} pairs. Either a point is "
-            f"not finite, or {x.dtype} can't resolve that share of the distance: raise tolerance"
-            + (" or pass float64 points" if x.dtype == torch.float32 else ""),
+            f"not finite, or {error.dtype} can't resolve so fine a share: raise tolerance"
+            + (" or pass float64 points" if error.dtype == torch.float32 else ""),
             RuntimeWarning,
             stacklevel=3,
         )
-    return match
 
 
 def _can_read(tensor: Tensor) -> bool:
