@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from layerzoo.nn._checks import check_features, check_like_weight, check_points, first_weight
 from layerzoo.nn._ragged import Packing
 from layerzoo.ops import knn
+from layerzoo.recording import records_arguments
 
 
 class Level(NamedTuple):
@@ -30,6 +31,9 @@ Levels = list[Level | PackedLevel]
 
 class Model(nn.Module):
     """`encoder(points, features)` gives levels, finest first, and `head(levels)` the prediction."""
+
+    def __init_subclass__(cls) -> None:
+        records_arguments(cls)
 
     def __init__(self, encoder: nn.Module, head: nn.Module) -> None:
         super().__init__()
