@@ -24,6 +24,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests marked so")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and Lightning have defined
 
@@ -31,6 +35,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("needs --exhaustive")
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,12 @@ from layerzoo import io
 PAGES = sorted(
     str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 )
-NEED_A_SET_UP = ["docs/own-layers.md", "docs/prediction.md", "docs/training.md"]
+NEED_A_SET_UP = [
+    "docs/deployment.md",
+    "docs/own-layers.md",
+    "docs/prediction.md",
+    "docs/training.md",
+]
 
 
 @pytest.fixture(autouse=True)

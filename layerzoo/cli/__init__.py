@@ -12,6 +12,7 @@ _COMMANDS = {
     "train": "train a model, or sweep over settings",
     "evaluate": "score a checkpoint on a test set",
     "predict": "label point-cloud files with a checkpoint",
+    "export": "write a checkpoint's model as ONNX, a torch.export program or a compiled package",
     "compare": "put finished runs into one table",
     "build": "compile the native libraries ahead of their first use",
     "doctor": "check the installation, and say how to fix it",

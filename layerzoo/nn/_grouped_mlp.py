@@ -70,7 +70,8 @@ def _members(groups: Sequence[Tensor]) -> tuple[Tensor | None, Tensor]:
 def _of_centers(groups: Sequence[Tensor]) -> Tensor:
     if len(groups) > 4:
         return gather_neighbors(groups[0], groups[4])
-    return groups[0][:, : groups[2].shape[1]]
+    leading = groups[0].narrow_copy if torch.compiler.is_exporting() else groups[0].narrow
+    return leading(1, 0, groups[2].shape[1])  # A trace of the view would rule out B = 1.
 
 
 def _call_modules(

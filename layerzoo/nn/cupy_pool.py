@@ -1,5 +1,6 @@
 """A local layer whose kernels are written in CuPy."""
 
+import torch
 from torch import Tensor, nn
 
 from layerzoo.nn._choices import Activation, Norm, build_activation, build_norm
@@ -35,7 +36,8 @@ class CupyPool(LocalLayer):
     def _convolve(self, points: Tensor, features: Tensor, index: Tensor) -> Tensor:
         counted, features = without_padding(features, index)
         projected = self.from_features(features)
-        if is_stock(self.from_points, nn.Linear) and self.from_points.bias is None:
+        is_linear = is_stock(self.from_points, nn.Linear) and self.from_points.bias is None
+        if is_linear and not torch.compiler.is_exporting():  # A program can't hold array code.
             # B p_i is the same for all of a point's neighbours, so it is subtracted after the
             # maximum. Far from the origin that difference cancels, hence float64.
             coordinates = without_padding(points, index)[1].double()

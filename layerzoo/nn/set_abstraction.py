@@ -101,7 +101,9 @@ class SetAbstraction(torch.nn.Module):
         if self.radius is None:
             return points.new_zeros(points.shape[0], 1, 3), self._pool(features, points)
         count = (points.shape[1] + self.stride - 1) // self.stride
-        if sampled or self.stride == 1:
+        if sampled and torch.compiler.is_exporting():  # `contiguous` would rule out B = 1.
+            centers, chosen = points.narrow_copy(1, 0, count), ()
+        elif sampled or self.stride == 1:
             centers, chosen = points[:, :count].contiguous(), ()
         else:
             rows = farthest_point_sample(points, count)

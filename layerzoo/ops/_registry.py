@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -18,6 +18,14 @@ from layerzoo.ops._transforms import (
 _LIBRARY = torch.library.Library("layerzoo", "FRAGMENT")
 # How the messages of the kernels' std::invalid_argument begin.
 _BAD_ARGUMENT = re.compile(r"\w*(lengths|offsets) must |expected |the input is too large")
+
+
+class Definition(NamedTuple):
+    library: str
+    reference: Callable[..., Any]
+
+
+DEFINITIONS: dict[Any, Definition] = {}  # by op, for the exporters
 
 
 def define(
@@ -44,6 +52,7 @@ def define(
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.layerzoo, name).default
+    DEFINITIONS[op] = Definition(library, reference)
 
     def load_or_run_reference(first: torch.Tensor, *rest: Any, **options: Any) -> Any:
         device = first.device

@@ -87,10 +87,14 @@ def _attend_by_torch(
     check_range("the steps of offsets", lengths, 0, rows, ValueError)
     check_range("offsets[0]", offsets[:1], 0, 0, ValueError)
     check_range("offsets[-1]", offsets[-1:], rows, rows, ValueError)
+    if torch.compiler.is_exporting():  # where only a run may know the number of rows
+        torch._check(rows > 0)
     if qkv.numel() == 0:
         return qkv.sum(1)
     bounds = F.pad(((lengths + patch_size - 1) // patch_size).cumsum(0), (1, 0))
-    if qkv.is_cuda or torch.compiler.is_compiling():  # with no wait, room for the worst case
+    if torch.compiler.is_exporting():
+        count, width = rows // patch_size + lengths.shape[0], patch_size
+    elif qkv.is_cuda or torch.compiler.is_compiling():  # with no wait, room for the worst case
         count, width = rows // patch_size + lengths.shape[0], torch.sym_min(patch_size, rows)
     else:
         count, width = int(bounds[-1]), min(patch_size, int(lengths.max()))
