@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from layerzoo.data.augment import Augmentation
 from layerzoo.data.batches import IGNORE, Batch, PackedBatch
-from layerzoo.data.scene_transforms import Clamp, Color, Elastic, Mix3D, Paste, Subsample, Voxelize
+from layerzoo.data.scene_transforms import (
+    Clamp,
+    Color,
+    Elastic,
+    Mix3D,
+    Paste,
+    Subsample,
+    SwapBands,
+    Voxelize,
+)
 from layerzoo.data.sets import CloudSet, Splits, StreamedSet
 from layerzoo.data.transforms import (
     Jitter,
@@ -51,6 +60,7 @@ __all__ = [
     "Splits",
     "StreamedSet",
     "Subsample",
+    "SwapBands",
     "Tilt",
     "Voxelize",
     "load_folder",

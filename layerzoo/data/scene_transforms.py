@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from layerzoo.data.bounds import check_bounds, clamped
 from layerzoo.data.transforms import _PLAIN, Geometry, Rotate, Shuffle, Transform, _uniform
 from layerzoo.errors import UserError
 from layerzoo.ops import reduce_segments, voxelize
-from layerzoo.ops._checks import as_count, as_number, as_positive
+from layerzoo.ops._checks import as_count, as_number, as_positive, check_choice
 
 # Elastic noise repeats after this many cells, so that no cloud's extent has to be known.
 _NOISE_CELLS = 48
@@ -80,19 +80,45 @@ class Paste(Transform):
 
     def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
         batch = _packed(self, batch)
-        clouds = torch.arange(batch.num_clouds + 1, device=generator.device)
+        clouds = torch.arange(batch.num_clouds, device=generator.device)
         rows = torch.isin(batch.labels, batch.labels.new_tensor(self.classes)).nonzero()[:, 0]
         chosen = _rows(batch, rows, torch.searchsorted(rows, batch.offsets))
         parts = [batch, *(Rotate()(chosen, generator, geometry) for _ in range(self.copies))]
-        homes = [part.spread((clouds[:-1] - n) % batch.num_clouds) for n, part in enumerate(parts)]
-        home, order = torch.cat(homes).sort(stable=True)
+        homes = [part.spread((clouds - n) % batch.num_clouds) for n, part in enumerate(parts)]
         points, labels, _, features = zip(*parts, strict=True)
         joined = batch._replace(
             points=torch.cat(points),
             labels=torch.cat(labels),
             features=None if batch.features is None else torch.cat(features),
         )
-        return _rows(joined, order, torch.searchsorted(home, clouds))
+        return _regrouped(joined, torch.cat(homes))
+
+
+@dataclass(frozen=True)
+class SwapBands(Transform):
+    """Hands every other band of each packed cloud to the next cloud, in this share of batches.
+
+    Bands are ranges of an angle as a sensor at the origin sees it: of the azimuth (Xiao et al.
+    2022) or of the inclination (Kong et al. 2023). Each spans `width` radians, from anywhere.
+    """
+
+    angle: Literal["azimuth", "inclination"]
+    width: float
+    probability: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_choice("angle", self.angle, ("azimuth", "inclination"))
+        as_positive("width", self.width)
+        as_number("probability", self.probability, 0, 1)
+
+    def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
+        batch = _packed(self, batch)
+        x, y, z = batch.points.roll(2 - "xyz".index(geometry.up_axis), dims=1).unbind(1)
+        angles = y.atan2(x) if self.angle == "azimuth" else z.atan2(x.hypot(y))
+        start, lot = _uniform(generator, 0, 1, 2)
+        moves = ((angles / (2 * self.width) + start) % 1 < 0.5) & (lot < self.probability)
+        clouds = torch.arange(batch.num_clouds, device=generator.device)
+        return _regrouped(batch, (batch.spread(clouds) + moves) % batch.num_clouds)
 
 
 @dataclass(frozen=True)
@@ -220,6 +246,13 @@ def _packed(transform: object, batch: AnyBatch) -> Any:
             "Set data.packed=true, or drop it from data.transforms."
         )
     return batch
+
+
+def _regrouped(batch: PackedBatch, homes: Tensor) -> PackedBatch:
+    """With each row in the cloud that `homes` names."""
+    homes, order = homes.sort(stable=True)
+    clouds = torch.arange(batch.num_clouds + 1, device=homes.device)
+    return _rows(batch, order, torch.searchsorted(homes, clouds))
 
 
 def _rows(batch: PackedBatch, rows: Tensor, offsets: Tensor) -> PackedBatch:

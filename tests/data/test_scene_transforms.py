@@ -12,11 +12,20 @@ from layerzoo.data import (
     PackedBatch,
     Paste,
     Subsample,
+    SwapBands,
     Voxelize,
 )
 from layerzoo.errors import UserError
 
-TRANSFORMS = [Voxelize(0.5), Mix3D(), Paste([1]), Elastic(0.5, 1), Color(), Clamp(None)]
+TRANSFORMS = [
+    Voxelize(0.5),
+    Mix3D(),
+    Paste([1]),
+    Elastic(0.5, 1),
+    Color(),
+    Clamp(None),
+    SwapBands("azimuth", 1),
+]
 
 
 def batch_of(lengths, device):
@@ -71,6 +80,24 @@ def test_paste_turns_the_next_clouds_objects_about_the_sensor(device):
     assert_close(pasted.points[:, 2], before[:, 2])
     assert_close(pasted.points.norm(dim=1), before.norm(dim=1))
     assert (pasted.points != before).any(dim=1).sum() == 20
+
+
+@pytest.mark.parametrize("angle", ["azimuth", "inclination"])
+def test_swap_bands_hands_every_other_band_to_the_next_cloud(angle, device):
+    angles = torch.linspace(-1.2, 1.2, 241, device=device)[:-1].repeat(3)
+    batch = batch_of([240] * 3, device)
+    arc = torch.stack([angles.cos(), angles.sin(), 0 * angles], dim=1) * (
+        1 + batch.points[:, :1].abs()
+    )
+    batch = batch._replace(points=arc if angle == "azimuth" else arc[:, [2, 0, 1]])
+    swapped = SwapBands(angle, 0.2)(batch, seeded(device))
+    assert torch.equal(swapped.points, batch.points[swapped.features[:, -1].long()])
+    for cloud, rows in enumerate(rows_by_cloud(swapped)):
+        assert sorted((rows % 240).tolist()) == list(range(240))
+        sources = (rows // 240)[(rows % 240).argsort()]
+        assert set(sources.tolist()) == {cloud, (cloud - 1) % 3}
+        assert set(sources.unique_consecutive(return_counts=True)[1][1:-1].tolist()) == {20}
+    assert torch.equal(SwapBands(angle, 0.2, 0)(batch, seeded(device)).points, batch.points)
 
 
 def test_elastic_is_smooth_and_differs_between_clouds(device):
