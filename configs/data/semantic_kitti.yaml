@@ -19,3 +19,6 @@ data:
 
 task:
   _target_: layerzoo.tasks.AllClassSegmentation
+
+trainer:
+  checkpoint_seconds: 60 # an epoch over a few sweeps is shorter than saving a scene network

@@ -1,6 +1,7 @@
 """A run's checkpoints, and the score that picks the best one."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,9 @@ class Recorder(Curves, Checkpoint):
     """Saves last.ckpt after each epoch, and best.ckpt whenever the monitored score improves.
 
     Unlike ModelCheckpoint's, its state names no path, so a moved run keeps its best score.
+
+    Args:
+        seconds_apart: last.ckpt skips epochs that end sooner after it, but never the final one.
     """
 
     def __init__(
@@ -29,10 +33,12 @@ class Recorder(Curves, Checkpoint):
         say: Callable[[str], None],
         *,
         saves: bool,
+        seconds_apart: float = 0.0,
     ) -> None:
         super().__init__(folder.path, monitor.name if monitor else None)
         self._folder, self._description, self._monitor = folder, description, monitor
         self._say, self._saves = say, saves
+        self._seconds_apart, self._due = seconds_apart, -math.inf
         self.best: dict[str, Any] | None = None
         """The "epoch" of best.ckpt, its "score" and its results under "val"."""
 
@@ -70,7 +76,10 @@ class Recorder(Curves, Checkpoint):
             row = self.rows[-1].items()
             found = {bare_name(name): value for name, value in row if name.startswith("train_")}
             self._keep_if_best(trainer, self._monitor, found)
-        self._save(trainer, self._folder.last)
+        is_final = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.strategy.broadcast(is_final or time.monotonic() >= self._due):
+            self._save(trainer, self._folder.last)
+            self._due = time.monotonic() + self._seconds_apart
 
     def write(self, *, plot: bool) -> None:
         if self._folder.config.exists():  # a trial with trainer.fast_dev_run leaves nothing

@@ -80,7 +80,14 @@ def train(job: tuple[Config, str | None], world: World, signals: StopSignals) ->
 
         settings, is_trial = rank.settings, bool(config["trainer"].get("fast_dev_run"))
         saves = settings.enable_checkpointing and not is_trial
-        recorder = Recorder(folder, description, monitor, display.say, saves=saves)
+        recorder = Recorder(
+            folder,
+            description,
+            monitor,
+            display.say,
+            saves=saves,
+            seconds_apart=settings.checkpoint_seconds,
+        )
         chosen = _callbacks(config, monitor or _TRAINING_LOSS, rank)
         reports = [] if is_trial else _reports(folder)
         trainer = rank.trainer(

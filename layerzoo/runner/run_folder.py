@@ -93,7 +93,7 @@ class RunFolder:
         if not self.last.exists():
             return "No epoch had finished."
         folder = shlex.quote(str(self.path))
-        return f"To go on from the last finished epoch: layerzoo train resume={folder}"
+        return f"To go on from the last saved epoch: layerzoo train resume={folder}"
 
     def read_config(self) -> Config:
         if not self.config.is_file():

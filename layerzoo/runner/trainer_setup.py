@@ -48,6 +48,7 @@ class TrainerSettings:
     cuda_graphs: bool | Literal["auto"] = False
     compile: bool | str = False
     timeout_minutes: float = 30.0
+    checkpoint_seconds: float = 0.0
 
 
 class Rank:
@@ -202,6 +203,8 @@ def _check_limits(section: dict[str, Any]) -> None:
         )
     if not section.get("timeout_minutes", 1) > 0:
         raise UserError("trainer.timeout_minutes must be above 0.")
+    if not section.get("checkpoint_seconds", 0) >= 0:
+        raise UserError("trainer.checkpoint_seconds must be 0 or more.")
     for key in ("log_every_n_steps", "accumulate_grad_batches", "check_val_every_n_epoch"):
         if section.get(key) is not None and section[key] < 1:
             raise UserError(f"trainer.{key} must be 1 or more, got {section[key]}.")

@@ -1,6 +1,5 @@
 """Packed scenes, from the files through training to the labels that predict writes."""
 
-import itertools
 import json
 
 import numpy as np
@@ -14,8 +13,10 @@ from support.scenes import SMALL_SCENES, village, write_villages
 
 import layerzoo
 from layerzoo import io
+from layerzoo.checkpoint import read_checkpoint
 from layerzoo.data import IGNORE, load_scenes, load_semantic_kitti
 from layerzoo.models import SpUNet
+from layerzoo.tasks import Segmentation
 
 THREE_EPOCHS = "trainer.max_epochs=3", "data.batch_size=2"
 
@@ -102,21 +103,47 @@ def test_predict_writes_the_label_files_that_were_scored(kitti, kitti_run, tmp_p
     assert "holds the labels of" in refusal("predict", kitti_run, sweep.path, "--out", labels)
 
 
-@pytest.mark.slow
-def test_resuming_repeats_an_unbroken_run(kitti, kitti_run, tmp_path, monkeypatch):
-    forward, steps = SpUNet.forward, itertools.count()
+def resumed_after_a_failure(folder, overrides, monkeypatch):
+    """The run fails in its third epoch. Returns what it says as it goes on."""
+    step = Segmentation.training_step
 
-    def fail_in_the_second_epoch(*arguments, **options):
-        if next(steps) == 3:
+    def fail(task, *arguments):
+        if task.current_epoch == 2:
             raise MemoryError
-        return forward(*arguments, **options)
+        return step(task, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(SpUNet, "forward", fail_in_the_second_epoch)
-        refusal("train", f"output_dir={tmp_path}", *QUICK, *on_kitti(kitti), *THREE_EPOCHS)
-    assert len(history(tmp_path)) == 1
-    assert run_cli("train", f"resume={tmp_path}").status == 0
+        patch.setattr(Segmentation, "training_step", fail)
+        refusal("train", f"output_dir={folder}", *QUICK, *overrides)
+    outcome = run_cli("train", f"resume={folder}")
+    assert outcome.status == 0, outcome.err
+    return outcome.out
+
+
+@pytest.mark.slow
+def test_resuming_from_the_last_saved_epoch_repeats_an_unbroken_run(
+    kitti, kitti_run, tmp_path, monkeypatch
+):
+    overrides = *on_kitti(kitti), *THREE_EPOCHS, "trainer.checkpoint_seconds=1e6"
+    assert "Resuming after epoch 1." in resumed_after_a_failure(tmp_path, overrides, monkeypatch)
+    assert [int(row["epoch"]) for row in history(tmp_path)] == [1, 2, 3]
+    assert read_checkpoint(tmp_path / "checkpoints/last.ckpt").contents["epoch"] == 2
     assert_same_weights(tmp_path, kitti_run)
+
+
+@pytest.mark.slow
+def test_resuming_repeats_the_random_draws_on_the_device(kitti, device, tmp_path, monkeypatch):
+    overrides = (
+        *on_kitti(kitti, "ptv3"),
+        *THREE_EPOCHS,
+        f"trainer.accelerator={device.type}",
+        "trainer.deterministic=true",
+        "trainer.checkpoint_seconds=0",
+    )
+    train(tmp_path / "whole", *overrides)
+    said = resumed_after_a_failure(tmp_path / "broken", overrides, monkeypatch)
+    assert "Resuming after epoch 2." in said
+    assert_same_weights(tmp_path / "broken", tmp_path / "whole")
 
 
 @pytest.mark.slow
