@@ -72,11 +72,19 @@ class TrainingBatches:
         return max(1, self._count // (self._size * self._feed.world_size))
 
     def __iter__(self) -> Iterator[AnyBatch]:
-        feed, seed, epoch = self._feed, self._seed, self._current_epoch()
+        epoch = self._current_epoch()
+        transform = _seeded(self._transform, self._feed, self._seed, epoch)
+        for number, batch in enumerate(self._reader.read(*self._plan(epoch), transform), 1):
+            # So that the next epoch's first step needn't wait for the workers.
+            if number == len(self) and isinstance(self._reader, _StreamReader):
+                self._reader.begin(*self._plan(epoch + 1))
+            yield batch
+
+    def _plan(self, epoch: int) -> tuple[list[np.ndarray], tuple[int, ...]]:
+        feed, seed = self._feed, self._seed
         order = np.random.default_rng([_ORDER, seed, epoch]).permutation(self._count)
         mine = np.resize(order, (len(self), feed.world_size, self._size))[:, feed.rank]
-        transform = _seeded(self._transform, feed, seed, epoch)
-        yield from self._reader.read(list(mine), (_SAMPLE, seed, epoch), transform)
+        return list(mine), (_SAMPLE, seed, epoch)
 
 
 class EvaluationBatches:
@@ -175,6 +183,7 @@ class _StreamReader:
     def __init__(self, samples: StreamedSet, feed: Feed) -> None:
         self.batch_size, self._device = samples.batch_size or feed.batch_size, feed.device
         self._requests: list[_Request] = []
+        self._begun: Iterator[AnyBatch | UserError] | None = None
         workers = feed.num_workers
         self._loader = DataLoader(
             _StreamedBatches(samples, feed.num_classes, feed.packed),
@@ -194,11 +203,19 @@ class _StreamReader:
         if (iterator := getattr(self._loader, "_iterator", None)) is not None:
             iterator._shutdown_workers()
 
+    def begin(self, batches: list[np.ndarray], key: tuple[int, ...]) -> None:
+        """Set the workers going, unless they are at these batches already."""
+        requests = [(key, rows.tolist()) for rows in batches]
+        if self._begun is None or requests != self._requests:
+            self._requests[:] = requests
+            self._begun = iter(self._loader if batches else ())
+
     def read(
         self, batches: list[np.ndarray], key: tuple[int, ...], prepare: _Prepare
     ) -> Iterator[AnyBatch]:
-        self._requests[:] = [(key, rows.tolist()) for rows in batches]
-        for batch in self._loader if batches else ():
+        self.begin(batches, key)
+        begun, self._begun = self._begun, None
+        for batch in itertools.islice(begun or (), len(batches)):
             if isinstance(batch, UserError):
                 raise batch
             yield prepare(batch.to(self._device))
