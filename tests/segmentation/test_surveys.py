@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from layerzoo.inference.batch import Input
 from layerzoo.inference.classify_files import ClassifyFiles
 from layerzoo.inference.events import Advanced, Display, Finished
 from layerzoo.inference.survey import Place, deal
+from layerzoo.inference.table import Table
 from layerzoo.inference.writer import WritingProcess
 
 NAMES = [f"{number}.laz" for number in range(3)]
@@ -112,6 +114,21 @@ def test_runs_add_to_the_table(classifier, objects, out):
     table.write_text("my,own,notes\n")
     assert "not as layerzoo wrote it" in refusal("predict", classifier, files[0], "--out", out)
     assert table.read_text() == "my,own,notes\n"
+
+
+def test_a_table_keeps_what_its_user_made_of_it(tmp_path):
+    table = Table(tmp_path / "predictions.csv")
+    typed = "Survey 3\nClass;File;Confidence;note\nrod;a.ply;0,91;rusty\nrod;=b.ply;0,8;\n \n;Total"
+    table.path.write_text(typed, encoding="utf-16")
+    table.tidy()
+    assert Path("=b.ply") in table and Path("Total") not in table
+    table.add(Path("a.ply"), "plate", 0.5)
+    table.add(Path("c;é.ply"), "-rod", 1)
+    table.tidy()
+    assert table.path.read_text(encoding="utf-8").splitlines() == [
+        *("Survey 3", "Class;File;Confidence;note", "plate;a.ply;0.5000;rusty"),
+        *("rod;'=b.ply;0,8;", ";Total", '\'-rod;"c;é.ply";1.0000;'),
+    ]
 
 
 def test_a_row_is_saved_before_it_is_reported_and_another_run_may_come_between(
