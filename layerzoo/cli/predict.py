@@ -1,6 +1,8 @@
 """`layerzoo predict`: labels point-cloud files with a checkpoint."""
 
 import argparse
+import atexit
+import gc
 import sys
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
+    atexit.register(gc.freeze)  # or the exit spends half a second collecting torch's objects
     try:
         with stop_on_signals():
             return _predict(options)

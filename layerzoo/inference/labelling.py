@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from layerzoo import io
 from layerzoo.data.scenes import familiarity
 from layerzoo.data.scenes.chunks import Standing, feature_table
-from layerzoo.data.scenes.memory import release_cache
+from layerzoo.data.scenes.memory import on_host, release_cache
 from layerzoo.data.scenes.pieces import Progress, logits_of, voxel_probabilities
 from layerzoo.data.scenes.preprocessing import Preprocessing
 from layerzoo.data.scenes.scan import Scan, Span, Tile, require_points
@@ -195,7 +195,7 @@ def _best(probabilities: Tensor, rows: Tensor | slice) -> np.ndarray:
     confidence, labels = (values[rows] for values in probabilities.max(dim=-1))
     require_finite(confidence)
     pairs = torch.stack([labels.int(), confidence.view(torch.int32)], dim=1)
-    return pairs.cpu().numpy().view(_ANSWER)[:, 0]
+    return on_host(pairs).view(_ANSWER)[:, 0]
 
 
 def _length(spans: list[Span]) -> int:

@@ -37,7 +37,7 @@ def preview_picture(
     x, y, z = shown[near].T
 
     palette = np.vstack([_palette(list(classes.values())), [0, 0, 0]])
-    shade = np.interp(z, np.quantile(z, [0.01, 0.99]), [0.75, 1.0])
+    shade = np.interp(z, np.array([low[2] - high[2], high[2] - low[2]]) / 2, [0.75, 1.0])
     colors = palette[labels[near]] * shade[:, None]
     across, away = _rotated(x, y, _TURN)
     upward, nearness = _rotated(away, z, -_TILT)

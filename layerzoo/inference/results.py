@@ -18,7 +18,7 @@ from layerzoo.inference.writer import Part, Picture
 from layerzoo.io.cloud import find_name
 
 CONFIDENCE = "confidence"
-_PICTURE_POINTS = 600_000
+_PICTURE_POINTS = 400_000
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ LAZ is compressed with the interpreter locked, which would stall the thread that
 Nothing here imports torch, so that process starts at once.
 """
 
-import importlib
+import gc
 import multiprocessing
 import signal
 from collections.abc import Iterable, Iterator
@@ -113,7 +113,11 @@ class _GivenUp(Exception):
 def _serve(connection: Connection) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # The parent gets them too, and says when to stop.
-    importlib.import_module("layerzoo.inference.preview")  # while there is nothing to write yet
+    from layerzoo.inference.preview import preview_picture
+
+    # The first picture loads fonts and modules, for which there is time now and not at the end.
+    preview_picture(np.eye(3), np.zeros(3, int), np.array([3, 0]), {"class": 0}, "scan")
+    gc.freeze()
 
     def parts() -> Iterator[Part]:
         while True:

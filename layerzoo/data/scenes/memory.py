@@ -1,8 +1,10 @@
-"""How much a device has room for."""
+"""How much a device has room for, and the way back from it."""
 
 import math
 
+import numpy as np
 import torch
+from torch import Tensor
 
 
 def free_bytes(device: torch.device) -> float:
@@ -22,6 +24,15 @@ def is_out_of_memory(error: BaseException) -> bool:
         words in str(error) for words in ("out of memory", "can't allocate memory")
     )
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def on_host(tensor: Tensor) -> np.ndarray:
+    if tensor.device.type == "cpu":
+        return tensor.numpy()
+    # Into NumPy's memory, which comes in huge pages: filling small ones takes longer than the copy.
+    array = np.empty(tensor.shape, torch.empty(0, dtype=tensor.dtype).numpy().dtype)
+    torch.from_numpy(array).copy_(tensor)
+    return array
 
 
 def release_cache(device: torch.device) -> None:

@@ -17,7 +17,7 @@ from layerzoo.data.scenes import grid, terrain, tiling
 from layerzoo.data.scenes.chunks import Standing, feature_table, require_field
 from layerzoo.data.scenes.classes import whole_codes
 from layerzoo.data.scenes.grid import BLOCK_BITS, BLOCK_CELLS, CROP_CELLS, Plan, pack, unpack
-from layerzoo.data.scenes.memory import free_bytes
+from layerzoo.data.scenes.memory import free_bytes, on_host
 from layerzoo.data.scenes.scene import AXES_WITH_UP_LAST, Layout, Scene
 from layerzoo.data.scenes.shelf import Shelf, Stored
 from layerzoo.data.scenes.tiling import Rectangle
@@ -170,7 +170,7 @@ class Scan:
         cells = self._cells(columns["points"])
         keys, order = pack(cells >> BLOCK_BITS).sort(stable=True)
         columns = {name: column.index_select(0, order) for name, column in columns.items()}
-        record_of_point[rows] = _inverse(order)[place].int().cpu().numpy()
+        record_of_point[rows] = on_host(_inverse(order)[place].int())
         keys, _, offsets = grid.run_offsets(keys)
         seen = columns["seen"]
         z = torch.where(seen, columns["points"][:, self._axes[2]], torch.inf)
@@ -181,7 +181,7 @@ class Scan:
         return Chunk(
             len(cloud),
             len(order),
-            {name: self.shelf.put(column.cpu().numpy()) for name, column in columns.items()},
+            {name: self.shelf.put(on_host(column)) for name, column in columns.items()},
             self.shelf.put(record_of_point),
             self.shelf.put(np.stack([np.append(keys.numpy(), 0), offsets.numpy()])),
             tiling.around(unpack(keys)),
