@@ -12,13 +12,16 @@ KEEP_BYTES = "surrogateescape"
 
 
 def encoding_of(path: Path) -> str:
+    """Raises UnicodeError for a file that is no text."""
     import chardet
 
     with path.open("rb") as stream:
-        # Twice, since an accent in the very last byte would pass for UTF-8 that was cut off.
-        sample = stream.read(_SAMPLE_BYTES) * 2
+        # chardet takes DOS's closing Ctrl-Z for binary, and a last accent for cut-off UTF-8.
+        sample = stream.read(_SAMPLE_BYTES).replace(b"\x1a", b" ") * 2
     found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)
-    return found["encoding"] or "utf-8"
+    if found["encoding"] is None:
+        raise UnicodeError("binary data where text was expected")
+    return found["encoding"]
 
 
 def open_text(path: Path) -> TextIO:
@@ -32,6 +35,8 @@ def read_text(path: Path) -> str:
         text = path.read_text(encoding_of(path), errors="replace")
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}.") from error
-    if "\0" in text:
+    except UnicodeError:
+        text = None
+    if text is None or "\0" in text:
         raise UserError(f"{path} is not a text file in a known encoding. Save it as UTF-8.")
     return text.removeprefix("\ufeff")

@@ -33,8 +33,11 @@ def read(path: Path) -> PointCloud:
 
 
 def _is_text(path: Path) -> bool:
-    with open_text(path) as text:
-        start = text.read(_HEADER_BYTES)
+    try:
+        with open_text(path) as text:
+            start = text.read(_HEADER_BYTES)
+    except UnicodeError:
+        return False
     return "solid" in start.lower() and "\0" not in start
 
 

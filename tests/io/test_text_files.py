@@ -153,7 +153,8 @@ def test_particular_layouts(tmp_path, content):
         ("".join(f"34560.{i} 770512 6277598 21\n" for i in range(3)), "may be x or a time"),
         ("".join(f"0.{i} {i * i}.5 2.5 3.5\n" for i in range(9)), "may be x or a time"),
         ("1,2,3\n#####,2,3", "line 2: x is '#####'"),
-        (b"1 2 3\n4 5 6\0\0", "line 2: binary data"),
+        (b"1 2 3\n" * 20 + b"4 5 6\0\0", "line 21: binary data"),
+        (bytes(range(256)), "binary data where text was expected"),
     ],
 )
 def test_what_is_ambiguous_or_damaged_is_refused(tmp_path, content, message):
@@ -263,6 +264,27 @@ def test_a_column_holds_words_if_any_cell_does(tmp_path, monkeypatch, cells, val
     assert_same_cloud(io.read(tmp_path / "b.csv"), cloud)
 
 
+@pytest.mark.parametrize("title", ['Survey "north', '"Survey', 'Pipes of "6\nand 8"'])
+@pytest.mark.parametrize("header", ["name,x,y,z,size", 'name,x,y,z,size"'])
+def test_a_stray_quote_in_a_title_opens_no_cell(tmp_path, title, header):
+    content = f'{title}\n{header}\n6" pipe,1.5,2.25,-3,6\n8" pipe,4,5.5,6.75,8'
+    fields = {"name": ['6" pipe', '8" pipe'], header.rpartition(",")[2]: [6, 8]}
+    assert_same_cloud(read_bytes(tmp_path, "a.csv", content), io.PointCloud(POINTS, fields))
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["\t# gap", "7"], [np.nan, 7]),
+        (["7", " # gap"], [7, np.nan]),
+        (["oak\t# old", "\t// gap"], ["oak", ""]),
+    ],
+)
+def test_a_comment_may_follow_any_last_cell_between_tabs(tmp_path, cells, values):
+    content = "x\ty\tz\tc" + "".join(f"\n1\t2\t3\t{cell}" for cell in cells)
+    np.testing.assert_array_equal(read_bytes(tmp_path, "a.tsv", content).fields["c"], values)
+
+
 @pytest.mark.parametrize("cells", ["4,", "oak #3,6"])
 def test_a_marked_header_names_empty_columns_and_those_after_a_hash(tmp_path, cells):
     assert list(read_bytes(tmp_path, "a.csv", f"//X,Y,Z,a,b\n1,2,3,{cells}").fields) == ["a", "b"]
@@ -291,8 +313,9 @@ def test_words_in_another_code_page_are_written_back_as_they_were(tmp_path, word
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("word", ["é", "€ m²", "Straße – Süd"])
-def test_few_accents_are_enough_to_tell_the_encoding(tmp_path, encoding, word):
-    cloud = read_bytes(tmp_path, "a.csv", f"x,y,z,c\n1,2,3,{word}".encode(encoding))
+@pytest.mark.parametrize("end", ["", "\r\n\x1a"])
+def test_few_accents_are_enough_to_tell_the_encoding(tmp_path, encoding, word, end):
+    cloud = read_bytes(tmp_path, "a.csv", f"x,y,z,c\n1,2,3,{word}{end}".encode(encoding))
     assert cloud.fields["c"].tolist() == [word]
 
 

@@ -82,6 +82,11 @@ def stated_count(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def names_axes(text: str) -> bool:
+    """Says whether the line may be a header."""
+    return any(len(_axes(split(text.lstrip("#/%"), s))) == 3 for s in SEPARATORS)
+
+
 def detect(head: list[Line], uncut: Mapping[int, str], suffix: str) -> tuple[Layout, int]:
     """Returns the layout, and the number of the last line that belongs to the titles and header.
 

@@ -103,9 +103,13 @@ def is_prose(path: Path) -> bool:
 def _kinds_of_fields(rows: list[Line], layout: Layout) -> tuple[set[int], set[int], set[int]]:
     """The fields with a word, those with only marks for a gap, and all without a number."""
     found: defaultdict[int, set[str]] = defaultdict(set)
-    for line in rows:
+    for number, text in rows:
+        # A row may be short here, as what follows a # is cut off until the words are known.
+        width = len(layout.names)
+        if layout.separator == "\t" and 3 < text.count("\t") + 1 < width:
+            width = text.count("\t") + 1
         with suppress(FileFormatError):  # A damaged row is reported in its turn.
-            for i, cell in enumerate(row_cells(*line, layout.separator, len(layout.names))[1]):
+            for i, cell in enumerate(row_cells(number, text, layout.separator, width)[1]):
                 found[i].add(cell.lower())
     words, marked, no_numbers = set(), set(), set()
     for i in (i for i, name in enumerate(layout.names) if name not in AXES):

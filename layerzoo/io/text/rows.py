@@ -5,11 +5,11 @@ from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 from layerzoo.io.cloud import FileFormatError
-from layerzoo.io.lines import LONGEST_LINE, Line, raw_lines, stripped
+from layerzoo.io.lines import LONGEST_LINE, PADDING, Line, raw_lines, stripped
 from layerzoo.io.text.cells import COMMENT, ends_in_quotes, is_comment, separator_of_row, split
-from layerzoo.io.text.layout import Layout, stated_count
+from layerzoo.io.text.layout import Layout, names_axes, stated_count
 
-_TRAILING_COMMENT = re.compile(rf'(?<!\s)\s+{COMMENT}(?<!%)(?=[^"]*$)')
+_TRAILING_COMMENT = re.compile(rf'(?<!\s)(\s*)\s{COMMENT}(?<!%)(?=[^"]*$)')
 
 
 def records(path: Path) -> Iterator[Line]:
@@ -17,16 +17,15 @@ def records(path: Path) -> Iterator[Line]:
     held: list[Line] = []
     length = 0
     for number, text in raw_lines(path):
-        if held and _is_new_row(
-            text, held[0][1]
-        ):  # Then the quote was a stray one, or a ditto mark.
-            yield from held
+        if held and _is_new_row(text, held[0][1]):
+            yield from held  # The quote was a stray one, or a ditto mark.
             held = []
         if held:
             held.append((number, text))
             length += len(text)
             if text.count('"') % 2:
-                yield held[0][0], "".join(line for _, line in held)
+                joined = "".join(line for _, line in held)
+                yield from [(held[0][0], joined)] if _is_row(joined) else held
                 held = []
             elif length > LONGEST_LINE:
                 raise FileFormatError(
@@ -40,14 +39,21 @@ def records(path: Path) -> Iterator[Line]:
     yield from held
 
 
+def _is_row(text: str) -> bool:
+    """Of points, or of their titles."""
+    text = text.strip(PADDING)
+    return separator_of_row(text) is not None or names_axes(text)
+
+
 def _is_new_row(text: str, opening: str) -> bool:
-    """Says whether a line is a row of points, rather than more of the cell in `opening`."""
-    text = text.strip()
+    """Says whether a line is a row of its own, rather than more of the cell in `opening`."""
     if text.count('"') % 2 == 0:
-        return separator_of_row(text) is not None
-    if separator_of_row(text.partition('"')[0]) is None:
+        return separator_of_row(text.strip()) is not None or (
+            _is_row(text) and not _is_row(opening)
+        )
+    if not _is_row(text.partition('"')[0]):
         return False
-    return ends_in_quotes(text) or separator_of_row(opening.strip()) is None
+    return ends_in_quotes(text.strip()) or not _is_row(opening)
 
 
 def cleaned(
@@ -56,8 +62,11 @@ def cleaned(
     """Drops a spreadsheet's empty rows, and comments that start in no column of `spared`."""
     for number, text in stripped(lines):
         if ("#" in text or "//" in text) and not is_comment(text):
-            cuts = (text[: mark.start()] for mark in _TRAILING_COMMENT.finditer(text))
-            text = next((c for c in cuts if len(split(c, separator)) - 1 not in spared), text)
+            for mark in _TRAILING_COMMENT.finditer(text):
+                if len(split(text[: mark.end()], separator)) - 1 not in spared:
+                    # Tabs before it may be empty cells.
+                    text = text[: mark.end(1)].rstrip(" " if separator == "\t" else None)
+                    break
         if text.strip(' \t,;|"'):
             yield number, text
 
