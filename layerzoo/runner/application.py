@@ -125,6 +125,8 @@ def _job_of_a_sweep(composed: DictConfig, plan: sweep.Plan) -> float | None:
     folder = plan.folder_of(node)
     print(f"Job {plan.place_of(node)}: {folder.name}", flush=True)
     try:
+        if not plan.begin(node):  # its launcher has requeued it
+            composed.resume = "auto"
         config = configure(composed, str(folder))
         failure = _train(composed, config, isolate=plan.shares_a_process, mode=plan.mode)
     except Exception as error:

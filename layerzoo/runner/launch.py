@@ -61,6 +61,8 @@ def _run(entry: str, job: Any, world: World) -> Failure | None:
         with stop_on_signals() as signals:
             pkgutil.resolve_name(entry)(job, world, signals)
     except BaseException as error:
+        if isinstance(error, SystemExit) and "SUBMITIT_FOLDER" in os.environ:
+            raise  # submitit has requeued the job, which must end without a result
         return explain(error)
     return None
 

@@ -49,7 +49,7 @@ class JobFailed(Exception):
 @dataclass(frozen=True)
 class Plan:
     ledger: str
-    """A folder with this plan, and a file for each job that has ended."""
+    """A folder with this plan, and files for the jobs that have begun and ended."""
     swept: list[str]
     count: int | None
     """None where the sweeper decides as it goes."""
@@ -85,8 +85,15 @@ class Plan:
         name = _label(arguments, self.swept)
         return f"{name}_{number}" if self.count is None or name in self.numbered else name
 
+    def begin(self, node: Any) -> bool:
+        """False if the job has begun before."""
+        mark = Path(self.ledger, f"{node.job.num}-{_task_number()}.begun")
+        is_new = not mark.exists()
+        mark.touch()
+        return is_new
+
     def record(self, node: Any, failure: Failure | None) -> None:
-        if os.environ.get("SLURM_PROCID", os.environ.get("SUBMITIT_LOCAL_GLOBALRANK", "0")) != "0":
+        if _task_number():
             return  # a further task of the same job
         if failure and all(failure != earlier for _, earlier in self.outcomes()):
             failure.report()  # a mistake that all jobs share is told once
@@ -158,6 +165,10 @@ def expand(arguments: Sequence[str]) -> list[list[str]]:
             f"A sweep has at most {MOST_JOBS:,} jobs. Sample with hydra/sweeper=optuna."
         )
     return [list(job) for job in itertools.product(*choices.values())]
+
+
+def _task_number() -> int:
+    return int(os.environ.get("SLURM_PROCID", os.environ.get("SUBMITIT_LOCAL_GLOBALRANK", 0)))
 
 
 def _plan(config: DictConfig) -> Plan:

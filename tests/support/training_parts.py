@@ -49,6 +49,8 @@ class PointMlp(nn.Module):
             torch.empty(2**46, device=points.device)
         if self.fault == "interrupt":
             signal.raise_signal(signal.SIGINT)
+        if self.fault == "preempt":
+            signal.raise_signal(signal.SIGUSR2)
         if self.fault == "terminate_last_rank" and rank == 1:
             signal.raise_signal(signal.SIGTERM)
         if self.fault == "kill_last_rank" and rank == 1:

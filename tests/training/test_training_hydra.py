@@ -6,7 +6,7 @@ import os
 
 import pytest
 import yaml
-from support.cli import QUICK, refusal, run_cli
+from support.cli import QUICK, refusal, run_cli, train
 from support.runs import TESTS, TINY, assert_same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -63,3 +63,13 @@ def test_two_ranks_under_submitit_and_joblib(tmp_path):
     joblib = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "trainer.devices=2"
     assert sweep(*joblib)[0]["test_accuracy"] == row["test_accuracy"]
     assert_same_weights(tmp_path / "submitted/run", tmp_path / "sweep/run")
+
+
+@pytest.mark.slow
+def test_a_job_that_submitit_requeues_goes_on(tmp_path, monkeypatch):
+    pytest.importorskip("submitit")
+    train(tmp_path / "unbroken", *TINY, "trainer.max_epochs=2")
+    monkeypatch.setenv("FAULT", "preempt@6")  # of eight steps, so only in the first attempt
+    assert len(sweep("hydra/launcher=submitit_local", "trainer.max_epochs=2")) == 1
+    assert "Resuming after epoch 1" in "".join(path.read_text() for path in tmp_path.rglob("*.out"))
+    assert_same_weights(tmp_path / "unbroken", tmp_path / "sweep/run")
