@@ -168,6 +168,7 @@ class Task(LightningModule):
             return None if batch is None else self._evaluate(batch)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        self._views = getattr(getattr(self.trainer, "datamodule", None), "test_views", ())
         return self.validation_step(batch, batch_idx, dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
@@ -254,21 +255,24 @@ class Task(LightningModule):
             self._log_agreed(f"train/{name}_epoch", mean)
 
     def on_validation_start(self) -> None:
-        self.totals, self._seen, self._views = Totals(), Counter(), ()
+        self._forget_pass()
 
     def on_validation_epoch_end(self) -> None:
         self._report("val")
 
     def on_test_start(self) -> None:
-        self.totals, self._seen = Totals(), Counter()
-        self._views = getattr(getattr(self.trainer, "datamodule", None), "test_views", ())
+        self._forget_pass()
 
     def on_test_epoch_end(self) -> None:
-        self._views = ()
         self._report("test")
+
+    def _forget_pass(self) -> None:
+        """At both ends: a pass can break off, and a subclass may replace the hook at its start."""
+        self.totals, self._seen, self._views = Totals(), Counter(), ()
 
     def _report(self, stage: str) -> None:
         totals = self.totals.compute(all_ranks=self.trainer.world_size > 1)
+        self._forget_pass()
         if "loss" not in totals:  # a subclass has a step of its own
             return
         samples, loss = int(totals.pop("samples")), float(totals.pop("loss"))

@@ -103,6 +103,16 @@ def test_the_loss_of_a_set_does_not_depend_on_its_batches(kind):
         assert scores_of(task, loader)["test/loss"] == pytest.approx(whole, rel=1e-5)
 
 
+def test_a_task_with_its_own_starting_hooks_scores_each_pass_alone():
+    class Own(Classification):
+        def on_validation_start(self):
+            pass
+
+    task, loader = Own(PointLinear()), DataLoader(CloudSet(POINTS, TASKS["classification"][2]), 4)
+    trainer_of().fit(task, loader, loader)
+    assert task.results["val"]["samples"] == 12
+
+
 def test_a_model_can_add_a_loss_and_outputs():
     model, labels = Penalised(), TASKS["classification"][2]
     expected = cross_entropy(model(POINTS)["output"], labels) + model(POINTS)["loss"]
