@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 from torch import Tensor, nn
 
 from layerzoo import models, native
@@ -23,6 +23,17 @@ _SAFE_LOSSES = (
     nn.MSELoss,
     nn.L1Loss,
 )
+# Lightning's others may change the model, or call the user's code.
+_SAFE_CALLBACKS = (
+    callbacks.Checkpoint,
+    callbacks.DeviceStatsMonitor,
+    callbacks.EarlyStopping,
+    callbacks.LearningRateMonitor,
+    callbacks.ModelSummary,
+    callbacks.ProgressBar,
+    callbacks.Timer,
+    callbacks.WeightAveraging,
+)
 
 
 class CudaGraphs(Callback):
@@ -30,8 +41,8 @@ class CudaGraphs(Callback):
 
     It works with accumulation, clipping and DDP, and does nothing on a CPU. Batches of another
     shape than the first run without the graph. A replay runs no Python, so the step must neither
-    read values back nor change between steps; it is captured again if an epoch begins with other
-    parameters frozen.
+    read values back nor change between steps; it is captured again if an epoch begins with
+    parameters or buffers replaced, or with others frozen.
 
     Args:
         only_if_safe: stay off, silently, unless the model is `Stack`, `DGCNN`, `PointNet2` or
@@ -55,6 +66,7 @@ class CudaGraphs(Callback):
             trainer.accumulate_grad_batches,
             [parameter.requires_grad for parameter in task.parameters()],
             [module.training for module in task.modules()],
+            [tensor.data_ptr() for tensor in (*task.parameters(), *task.buffers())],
         )
         if state == self._captured:
             return
@@ -141,11 +153,14 @@ def _obstacle(trainer: Trainer, task: LightningModule, batch: Any) -> str | None
 
 def _is_safe(trainer: Trainer, task: LightningModule) -> bool:
     """Code of the user's own could change the step in a way that a replay would miss."""
-    parts = [*task.modules(), *trainer.callbacks, trainer.strategy]  # type: ignore[attr-defined]
+    hooks = trainer.callbacks  # type: ignore[attr-defined]
+    parts = [*task.modules(), *hooks, *trainer.optimizers, trainer.strategy]
+    foreign = [hook for hook in hooks if not type(hook).__module__.startswith("layerzoo.")]
     return (
         type(getattr(task, "model", None)) in _SAFE_MODELS
         and type(getattr(task, "loss", None)) in _SAFE_LOSSES
         and all(type(p).__module__.startswith(("layerzoo.", "torch.", "lightning.")) for p in parts)
+        and all(isinstance(hook, _SAFE_CALLBACKS) for hook in foreign)
         and not any(isinstance(part, layers.CupyPool) for part in parts)
         and type(trainer.strategy).__name__ in ("SingleDeviceStrategy", "DDPStrategy")
     )

@@ -100,14 +100,19 @@ class Outputs(Callback):
         )
 
 
+class ReplacesAWeight(Callback):
+    def on_train_epoch_start(self, trainer, task):
+        task.model.head.weight.data = task.model.head.weight.data / 2
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_stock_trainer_replays_extra_outputs_under_an_average():
+def test_a_stock_trainer_replays_extra_outputs_and_follows_a_replaced_weight():
     models = []
     for graphs in ([], [CudaGraphs()]):
         torch.manual_seed(0)
         task, spy = Classification(Penalised()), Outputs()
         trainer = Trainer(
-            callbacks=[*graphs, EMA(0.5), spy],
+            callbacks=[*graphs, EMA(0.5), ReplacesAWeight(), spy],
             max_epochs=2,
             devices=1,
             logger=False,
@@ -122,7 +127,15 @@ def test_a_stock_trainer_replays_extra_outputs_under_an_average():
 
 @pytest.mark.parametrize(
     ("run", "graphed"),
-    [(TINY_SHAPES, True), ((*TINY_SHAPES, "trainer.cuda_graphs=false"), False), (TINY, False)],
+    [
+        ((*TINY_SHAPES, "callbacks=[ema,early_stopping]", "trainer.max_epochs=2"), True),
+        ((*TINY_SHAPES, "trainer.cuda_graphs=false"), False),
+        (
+            (*TINY_SHAPES, "callbacks.own._target_=lightning.pytorch.callbacks.LambdaCallback"),
+            False,
+        ),
+        (TINY, False),
+    ],
 )
 def test_only_known_models_get_a_graph_unasked(tmp_path, capture, run, graphed):
     train(tmp_path, *run, GPU)
