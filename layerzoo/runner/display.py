@@ -31,7 +31,7 @@ class Display(Callback):
             print(text, flush=True)
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._begin(f"Epoch {_epoch_of(trainer)}", trainer.num_training_batches)
+        self._begin(trainer, f"Epoch {_epoch_of(trainer)}", trainer.num_training_batches)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, dict) else None
@@ -42,7 +42,7 @@ class Display(Callback):
         self.close()
 
     def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._begin("Testing", sum(trainer.num_test_batches))
+        self._begin(trainer, "Testing", sum(trainer.num_test_batches))
 
     def on_test_batch_end(self, *_: Any, **__: Any) -> None:
         self._advance(str)
@@ -55,8 +55,8 @@ class Display(Callback):
             self._bar.stop()
             self._bar = None
 
-    def _begin(self, title: str, steps: float) -> None:
-        if self._draws:
+    def _begin(self, trainer: Trainer, title: str, steps: float) -> None:
+        if self._draws and not trainer.progress_bar_callback:
             columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
             self._bar = Progress(
                 title, *columns, console=self._console, auto_refresh=False, transient=True

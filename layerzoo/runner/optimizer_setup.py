@@ -1,5 +1,8 @@
 """From the `optimizer` and `scheduler` sections of a config to a task's arguments."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
@@ -11,6 +14,7 @@ from layerzoo.tasks import ParameterGroups, Schedule
 from layerzoo.tasks.schedule import FILLED_IN
 
 _GROUPING = ("groups", "freeze", "decay_norms_and_biases")
+_TIMING = ("interval", "monitor")
 
 
 def build_optimizer(spec: Spec, model: nn.Module, *, fused: bool) -> ParameterGroups:
@@ -31,8 +35,24 @@ def build_schedule(spec: Spec, monitor: Monitor, max_steps: int) -> Schedule:
     check_type("scheduler.monitor", watched, str | None)
     if "patience" in named_parameters(locate("scheduler", spec)) and spec.get("mode") is None:
         spec = {**spec, "mode": mode_of(watched) if watched else monitor.mode}
-    create = factory("scheduler", spec, positional=1, also=("interval", "monitor"), later=FILLED_IN)
+    if "schedulers" in spec:
+        create = _combined(spec)
+    else:
+        create = factory("scheduler", spec, positional=1, also=_TIMING, later=FILLED_IN)
     return Schedule(create, interval, watched or monitor.name, max_steps if max_steps > 0 else None)
+
+
+def _combined(spec: Spec) -> Callable[..., Any]:
+    """For `SequentialLR` and `ChainedScheduler`, whose parts need the optimizer too."""
+    check_type("scheduler.schedulers", spec["schedulers"], list[dict[str, Any]])
+    parts = [
+        factory(f"scheduler.schedulers.{number}", part, positional=1)
+        for number, part in enumerate(spec["schedulers"])
+    ]
+    whole = factory(
+        "scheduler", spec, also=(*_TIMING, "schedulers"), later=("optimizer", "schedulers")
+    )
+    return lambda built: whole(optimizer=built, schedulers=[part(built) for part in parts])
 
 
 def try_out(optimizer: ParameterGroups, schedule: Schedule, model: nn.Module) -> None:

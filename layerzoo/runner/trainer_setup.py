@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 
 from layerzoo.checkpoint.components import factory
@@ -71,6 +71,8 @@ class Rank:
         self.sync_batchnorm = self.settings.sync_batchnorm and world.size > 1
         if self.sync_batchnorm and self.device.type != "cuda":
             raise UserError("trainer.sync_batchnorm works on GPUs only. Set it to false.")
+        self._plugins = _plugins(self._arguments.pop("plugins", None) or [], world)
+        self._precision_plugin = next((p for p in self._plugins if isinstance(p, Precision)), None)
         self.precision = self._precision()
 
     @contextlib.contextmanager
@@ -111,10 +113,6 @@ class Rank:
         arguments.setdefault("default_root_dir", str(folder or Path.cwd()))
         if arguments.get("max_epochs") is None and self.settings.max_steps > 0:
             arguments["max_epochs"] = -1
-        given = arguments.pop("plugins", None) or []
-        plugins = [factory("trainer.plugins", spec)() for spec in _listed(given)]
-        ours = {ClusterEnvironment: RunningRanks(self.world), CheckpointIO: AtomicCheckpoints()}
-        plugins += [ours[kind] for kind in ours if not any(isinstance(p, kind) for p in plugins)]
         strategy, on_cpu = self._strategy(), self.device.type == "cpu"
         devices = [each.index for each in self._devices] if isinstance(strategy, str) else "auto"
         try:
@@ -123,13 +121,13 @@ class Rank:
                 accelerator=self.device.type,
                 devices=self.world.local_size if on_cpu else devices,
                 num_nodes=self.world.size // self.world.local_size,
-                precision=self.precision,
+                precision=None if self._precision_plugin else self.precision,
                 sync_batchnorm=self.sync_batchnorm,
-                enable_progress_bar=False,
+                enable_progress_bar=any(isinstance(c, ProgressBar) for c in callbacks),
                 enable_checkpointing=any(isinstance(c, Checkpoint) for c in callbacks),
                 callbacks=list(callbacks),
                 logger=list(loggers) or False,
-                plugins=plugins,
+                plugins=self._plugins,
             )
         except (MisconfigurationException, TypeError) as error:
             raise UserError(f"trainer: {error}") from error
@@ -180,7 +178,7 @@ class Rank:
             ) from error
 
     def _precision(self) -> Any:
-        precision: Any = self.settings.precision
+        precision: Any = (self._precision_plugin or self.settings).precision
         if precision == "auto":
             on_gpu = self.device.type == "cuda"
             has_bf16 = on_gpu and torch.cuda.get_device_capability(self.device)[0] >= 8
@@ -191,8 +189,15 @@ class Rank:
         return precision
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _plugins(given: Any, world: World) -> list[Any]:
+    """The user's, and ours of each kind that those lack."""
+    specs = given if isinstance(given, list) else [given]
+    plugins = [factory("trainer.plugins", spec)() for spec in specs]
+    for plugin in plugins:
+        if isinstance(plugin, AsyncCheckpointIO) and plugin.checkpoint_io is None:
+            plugin.checkpoint_io = AtomicCheckpoints()
+    ours = {ClusterEnvironment: RunningRanks(world), CheckpointIO: AtomicCheckpoints()}
+    return plugins + [ours[kind] for kind in ours if not any(isinstance(p, kind) for p in plugins)]
 
 
 def _check_limits(section: dict[str, Any]) -> None:

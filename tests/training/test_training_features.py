@@ -60,6 +60,25 @@ def test_a_cosine_by_step_and_validation_inside_an_epoch(tmp_path):
     assert result["score"] == result["val"]["loss"] <= history(tmp_path)[1]["val_loss"]
 
 
+def test_schedulers_in_sequence(tmp_path):
+    at = "_target_: torch.optim.lr_scheduler"
+    parts = f"{{{at}.ConstantLR, factor: 0.1}}, {{{at}.ExponentialLR, gamma: 0.5}}"
+    whole = "scheduler=constant", "scheduler._target_=torch.optim.lr_scheduler.SequentialLR"
+    run = *whole, f"scheduler.schedulers=[{parts}]", "scheduler.milestones=[2]"
+    rates = spied(tmp_path, *run, "scheduler.interval=step")[0]["rates"]
+    assert [rate for rate, _ in rates] == pytest.approx([2e-4, 2e-4, 2e-3, 1e-3])
+
+
+def test_lightnings_progress_bar_and_plugins(tmp_path):
+    at = "_target_: lightning.pytorch"
+    precision = f"{{{at}.plugins.MixedPrecision, precision: bf16-mixed, device: cpu}}"
+    plugins = f"trainer.plugins=[{precision}, {{{at}.plugins.AsyncCheckpointIO}}]"
+    bar = f"callbacks.bar={{{at}.callbacks.TQDMProgressBar}}"
+    outcome = run_cli("train", *QUICK, *TINY, VAL, plugins, bar, f"output_dir={tmp_path}")
+    assert outcome.status == 0, outcome.err
+    assert "cpu, bf16-mixed" in outcome.out and "Epoch 0: 100%" in outcome.out
+
+
 def test_a_plateau_and_an_average_resume_bit_for_bit(tmp_path):
     never_better = "scheduler=plateau", "scheduler.patience=0", "scheduler.threshold=100"
     run = *TINY, VAL, *never_better, "callbacks=ema", "monitor=val/mean_class_accuracy"
