@@ -62,6 +62,11 @@ def test_searches_and_sampling_break_ties_as_the_kernels_do(tmp_path):
         assert_close(run(points, features), searches(points, features), rtol=0, atol=0)
 
 
+def test_a_tiny_constant_is_not_optimized_away(tmp_path):
+    run = in_onnx(lambda x: 1 / (x + 1e-8), Inputs(features=0, points=20), tmp_path / "model.onnx")
+    assert_close(run(torch.zeros(1, 1, 3)), [torch.full((1, 1, 3), 1e8)])
+
+
 def voxel_tables(points, offsets):
     fine = ops.voxelize(points, [0.5, 1, 0.25], offsets=offsets, levels=2)
     found = []

@@ -9,7 +9,8 @@ from typing import Any
 
 import onnxruntime
 import torch
-from onnxscript import ir
+from onnx_ir.passes import common as passes
+from onnxscript import ir, optimizer
 from torch import Tensor
 from torch.export import ExportedProgram
 
@@ -40,14 +41,13 @@ def write(program: ExportedProgram, inputs: Inputs, path: Path, metadata: dict[s
         verbose=False,
     )
     assert exported is not None
-    for (
-        helper
-    ) in onnx_search.HELPERS:  # torch copies only the functions that a translation calls itself
+    # torch copies only the functions that a translation calls itself.
+    for helper in onnx_search.HELPERS:
         function = ir.serde.deserialize_function(helper.to_function_proto())
         exported.model.functions[function.identifier()] = function
-    exported.optimize()
+    _simplify(exported.model)
     graph = exported.model.graph
-    sizes = [size for value in graph.inputs for size in value.shape]
+    sizes = [size for value in graph.inputs for size in value.shape or ()]
     letters = [size for shape in inputs.axes().values() for size in shape]
     exported.rename_axes(
         {str(size): new for size, new in zip(sizes, letters, strict=True) if isinstance(new, str)}
@@ -56,6 +56,22 @@ def write(program: ExportedProgram, inputs: Inputs, path: Path, metadata: dict[s
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     exported.model.metadata_props.update(metadata)
     exported.save(path, external_data=False)
+
+
+def _simplify(model: ir.Model) -> None:
+    """onnxscript's `optimize` without its rewriting rules, which take `x + 1e-8` for `x`."""
+    optimizer.inline(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    ir.passes.Sequential(
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.LiftSubgraphInitializersToMainGraphPass(),
+        passes.DeduplicateInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+        passes.OutputFixPass(),
+        passes.NameFixPass(),
+    )(model)
 
 
 def load(path: Path) -> Callable[..., Any]:

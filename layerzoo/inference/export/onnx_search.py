@@ -3,7 +3,7 @@
 They round and break ties as the kernels do. In ONNX, TopK and ArgMax prefer the lowest index.
 
 A loop that carries several values has an explicit body: from a `for`, onnxscript 0.7 may return
-them in another order than it takes them. It also rejects a return annotation on such a body.
+them in another order than it takes them.
 """
 
 import math

@@ -100,7 +100,9 @@ def _error_on(run: Callable[..., Any], sample: tuple[Tensor, ...], expected: Ten
     if not expected.isfinite().all():
         raise UserError("The model gives values that are not finite. Did its training diverge?")
     error = float((found - expected).norm() / expected.norm().clamp(min=1e-30))
-    if not error <= _LARGEST_ERROR:
+    if not found.isfinite().all():
+        raise UserError(f"{subject} gives values that are not finite, so nothing was written.")
+    if error > _LARGEST_ERROR:
         raise UserError(
             f"{subject} differs from the checkpoint's by {error:.1%}, so nothing was written. "
             "Does the model draw random numbers in eval mode, or keep a size as a Python number?"
@@ -131,7 +133,7 @@ def tracing() -> Iterator[None]:
     """Without gradients, and without the exporters' notes on their own insides."""
     loggers = {logger: logger.level for logger in map(logging.getLogger, _CHATTY_LOGGERS)}
     # Otherwise torch pins a derived size, such as the number of clouds, to being 1 or not 1.
-    any_size = shape_config.patch(backed_size_oblivious=True)
+    any_size = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     with torch.no_grad(), any_size, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", category=UserWarning, module="torch|onnx")
