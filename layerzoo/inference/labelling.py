@@ -135,7 +135,12 @@ class TiledLabelling:
             return np.full(_length(tile.spans), _NO_ANSWER)
         for note in familiarity.ground_notes(preprocessing, scene):
             say(note)
-        probabilities = voxel_probabilities(self._model, scene, preprocessing, progress)
+        try:
+            probabilities = voxel_probabilities(self._model, scene, preprocessing, progress)
+        except UserError:
+            raise
+        except ValueError as error:  # such as a stray point beyond the reach of its voxels
+            raise UserError(f"the model refuses it: {error}") from error
         return _best(probabilities, scene.voxel_of_record)
 
 

@@ -19,7 +19,7 @@ from layerzoo.data.scenes.terrain import HEIGHT_SCALES
 from layerzoo.errors import UserError
 from layerzoo.inference.labelling import Segmenter
 from layerzoo.io import PointCloud
-from layerzoo.models import PointNeXt
+from layerzoo.models import PointNeXt, SpUNet
 
 RNG = np.random.default_rng
 CPU = torch.device("cpu")
@@ -293,6 +293,36 @@ def test_batches_shrink_until_they_fit(monkeypatch):
     np.testing.assert_allclose(with_room_for(3), with_room_for(20), atol=1e-6)
     with pytest.raises(UserError, match="one crop of 48 points doesn't fit"):
         with_room_for(0)
+
+
+def test_packed_batches_are_filled_by_their_points_and_shrink_too(monkeypatch, device):
+    monkeypatch.setitem(pieces._BATCH_POINTS, torch.device(device).type, 1500)
+    cloud, settings = village(0), replace(preprocessing(10**6), packed=True)
+
+    def with_room_for(count):
+        sizes = []
+
+        def model(points, offsets):
+            if len(points) > count:
+                raise torch.OutOfMemoryError
+            sizes.append(len(points))
+            return points[:, :2]
+
+        return first_class(model, cloud, settings, device), sizes
+
+    (ample, sizes), (tight, _) = with_room_for(1500), with_room_for(400)
+    assert 1100 < min(sizes[:-1]) <= max(sizes) <= 1500
+    np.testing.assert_allclose(tight, ample, atol=1e-6)
+    with pytest.raises(UserError, match=r"one crop of 1\d\d points doesn't fit"):
+        with_room_for(100)
+
+
+def test_a_stray_beyond_a_networks_voxels_is_the_fault_of_its_file():
+    model = SpUNet(2, widths=[8, 8], depths=[1], decoder_widths=[8], decoder_depths=[1]).eval()
+    cloud = village(0, side=8)
+    cloud.points[5, 2] = 1e7
+    with pytest.raises(UserError, match="remove its far points"):
+        first_class(model, cloud, replace(preprocessing(10**6), packed=True))
 
 
 def test_the_middle_of_a_piece_outvotes_the_edge_of_another():

@@ -1,6 +1,7 @@
 """Runs a model over a scene, in overlapping pieces shaped like its training crops."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -38,12 +39,10 @@ def voxel_probabilities(
     votes = scene.features.new_zeros(len(preprocessing.classes), len(scene.points))
     squares = Squares(scene, preprocessing)
     pieces = (_PackedPieces if preprocessing.packed else _PaddedPieces)(squares, preprocessing)
-    batch = max(1, _batch_points(votes.device) // preprocessing.num_points)
-    done = 0
+    most, done = _batch_points(votes.device), 0
     while done < len(pieces):
-        stop = min(done + batch * _BATCHES_AT_ONCE, len(pieces))
         try:
-            for index, weight, output, count in pieces.run(model, done, stop, batch):
+            for index, weight, output, count in pieces.run(model, pieces.batches(done, most)):
                 logits = logits_of(output).flatten(0, -2).T.contiguous()
                 weighted = logits.float().softmax(dim=0).mul_(weight.flatten())
                 votes.scatter_add_(1, index.flatten().expand_as(weighted), weighted)
@@ -51,12 +50,13 @@ def voxel_probabilities(
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            if batch == 1:
+            failed = pieces.batches(done, most)[0]
+            if len(failed) == 1:
                 raise UserError(
-                    f"one crop of {preprocessing.num_points} points doesn't fit in the free memory "
+                    f"one crop of {pieces.points_in(failed)} points doesn't fit in the free memory "
                     f"of {votes.device}; free some, or use the CPU"
                 ) from error
-            batch //= 2
+            most = pieces.points_in(failed) // 2
         if progress:
             progress(done, len(pieces))
     return votes.div_(votes.sum(dim=0)).T
@@ -89,16 +89,33 @@ class _Pieces:
             for square, count in enumerate(self.squares.host_sizes)
             for part in range(math.ceil(count / size))
         ]
+        self._offsets = [0, *accumulate(self._size(*place) for place in self._places)]
 
     def __len__(self) -> int:
         return len(self._places)
+
+    def batches(self, start: int, most: int) -> list[range]:
+        """The pieces of the next few calls: `most` points in each, or else a single piece."""
+        batches: list[range] = []
+        while start < len(self) and len(batches) < _BATCHES_AT_ONCE:
+            stop = max(start + 1, bisect_right(self._offsets, self._offsets[start] + most) - 1)
+            batches.append(range(start, stop))
+            start = stop
+        return batches
+
+    def points_in(self, batch: range) -> int:
+        return self._offsets[batch.stop] - self._offsets[batch.start]
+
+    def _size(self, square: int, part: int) -> int:
+        return self.preprocessing.num_points
 
 
 class _PaddedPieces(_Pieces):
     """Pieces of exactly `num_points`. A square's last one is filled up with repeats."""
 
-    def run(self, model: Model, start: int, stop: int, batch: int) -> _Votes:
+    def run(self, model: Model, batches: list[range]) -> _Votes:
         squares, size = self.squares, self.preprocessing.num_points
+        start, stop = batches[0].start, batches[-1].stop
         first, last = self._places[start][0], self._places[stop - 1][0]
         members, sizes = squares.members(first, last + 1), squares.sizes[first : last + 1]
         square, part = members.new_tensor(self._places[start:stop]).T
@@ -108,28 +125,32 @@ class _PaddedPieces(_Pieces):
         weight = squares.weights(index, square[:, None]) * (slots < count)
         points, features = self.preprocessing.model_input(squares.scene, index)
         del members, slots
-        for begin in range(0, len(index), batch):
-            rows = slice(begin, begin + batch)
+        for batch in batches:
+            rows = slice(batch.start - start, batch.stop - start)
             inputs = (points[rows], features[rows]) if features.shape[-1] else (points[rows],)
-            yield index[rows], weight[rows], model(*inputs), len(index[rows])
+            yield index[rows], weight[rows], model(*inputs), len(batch)
 
 
 class _PackedPieces(_Pieces):
     """Whole squares, or equal parts of one, for a model that takes packed batches."""
 
-    def run(self, model: Model, start: int, stop: int, batch: int) -> _Votes:
-        for begin in range(start, stop, batch):
-            places = self._places[begin : min(begin + batch, stop)]
-            pieces = [self._piece(*place) for place in places]
+    def run(self, model: Model, batches: list[range]) -> _Votes:
+        for batch in batches:
+            pieces = [self._piece(*self._places[number]) for number in batch]
             offsets = [0, *accumulate(len(piece[0]) for piece in pieces)]
             index, weight, points, features = map(torch.cat, zip(*pieces, strict=True))
             inputs = (points, features) if features.shape[-1] else (points,)
-            yield index, weight, model(*inputs, offsets=index.new_tensor(offsets)), len(pieces)
+            yield index, weight, model(*inputs, offsets=index.new_tensor(offsets)), len(batch)
+
+    def _parts(self, square: int) -> int:
+        return math.ceil(self.squares.host_sizes[square] / self.preprocessing.num_points)
+
+    def _size(self, square: int, part: int) -> int:
+        return len(range(part, self.squares.host_sizes[square], self._parts(square)))
 
     def _piece(self, square: int, part: int) -> tuple[Tensor, ...]:
         squares = self.squares
-        parts = math.ceil(squares.host_sizes[square] / self.preprocessing.num_points)
         # In the scene's order, as a network lets the first point of a voxel stand for it.
-        index = squares.members(square, square + 1)[part::parts].sort().values
+        index = squares.members(square, square + 1)[part :: self._parts(square)].sort().values
         weight = squares.weights(index, square)
         return index, weight, *self.preprocessing.model_input(squares.scene, index)
