@@ -5,6 +5,7 @@
 #include "convolve_neighbors/convolve_neighbors.h"
 #include "convolve_neighbors/hopper_engine.cuh"
 #include "convolve_neighbors/warp_engine.cuh"
+#include "primitives/in_block/scan.cuh"
 
 namespace layerzoo {
 namespace {
@@ -53,11 +54,7 @@ __device__ __forceinline__ Share share_of(const Splitting& job, int split, int d
   }
   for (int first = 0; first < job.slots; first += kWarp) {
     const int parts = parts_of(first + lane, low);
-    int end = parts;
-    for (int step = 1; step < kWarp; step *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, end, step);
-      if (lane >= step) end += before;
-    }
+    const int end = inclusive_warp_scan(parts);
     if (const unsigned later = __ballot_sync(kAllLanes, split < end)) {
       const int owner = __ffs(later) - 1;
       return {first + owner, split - __shfl_sync(kAllLanes, end - parts, owner),

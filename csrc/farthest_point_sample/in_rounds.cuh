@@ -12,6 +12,7 @@
 #pragma once
 
 #include "farthest_point_sample/workspace.cuh"
+#include "primitives/in_block/scan.cuh"
 
 namespace layerzoo::in_rounds {
 
@@ -233,11 +234,7 @@ class Team {
       counts[i] = first + i < Bins::kCount ? tally.histogram[first + i] : 0;
       own += counts[i];
     }
-    int through = own;
-    for (int step = 1; step < kWarp; step *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, through, step);
-      if (lane >= step) through += earlier;
-    }
+    const int through = inclusive_warp_scan(own);
     if (lane == kWarp - 1) shared_.warp_totals[warp] = through;
     __syncthreads();
     int before = through - own;

@@ -1,6 +1,7 @@
 // Reverses a graph by a counting sort: count each point's readers, scan, then place them.
 #include "common/cuda.cuh"
 #include "fused_layers/edges.h"
+#include "primitives/in_block/scan.cuh"
 
 namespace layerzoo::batch_norm {
 namespace {
@@ -18,31 +19,15 @@ __global__ void count_readers(Edges y, Divisor per_cloud, uint64_t* counts) {
   if (neighbor >= 0) take_next(counts + per_cloud.quotient(edge) * y.points + neighbor);
 }
 
-// The sum of `value` over the threads before this one; `carry` grows by the block's sum.
-template <typename T>
-__device__ T exclusive_block_scan(T value, T& carry) {
-  __shared__ T per_warp[kWarp];
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  T inclusive = value;
-  for (int step = 1; step < kWarp; step *= 2) {
-    const T below = __shfl_up_sync(kAllLanes, inclusive, step);
-    if (lane >= step) inclusive += below;
-  }
-  __syncthreads();  // an earlier call may still be reading
-  if (lane == kWarp - 1) per_warp[warp] = inclusive;
-  __syncthreads();
-  const T before = carry + warp_sum(lane < warp ? per_warp[lane] : T{0}) + inclusive - value;
-  carry += warp_sum(per_warp[lane]);
-  return before;
-}
-
 template <typename T>
 __device__ void counts_to_starts(T* counts, int64_t points) {
   T carry = 0;
   for (int64_t first = 0; first < points; first += kScanThreads) {
     const int64_t point = first + threadIdx.x;
-    const T start = exclusive_block_scan(point < points ? counts[point] : T{0}, carry);
-    if (point < points) counts[point] = start;
+    const auto [before, total] = scan_block(point < points ? counts[point] : T{0});
+    if (point < points) counts[point] = carry + before;
+    carry += total;
+    __syncthreads();
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "common/sorted_slots.cuh"
 #include "neighbor_fill/layout.cuh"
+#include "primitives/in_block/scan.cuh"
 
 namespace layerzoo {
 namespace {
@@ -32,19 +33,6 @@ struct Tiles {
   uint16_t* records;
 };
 
-__device__ int exclusive_block_scan(int value) {
-  __shared__ int warp_totals[kTileThreads / kWarp];
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  int inclusive = value;
-  for (int step = 1; step < kWarp; step *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, inclusive, step);
-    if (lane >= step) inclusive += below;
-  }
-  if (lane == kWarp - 1) warp_totals[warp] = inclusive;
-  __syncthreads();
-  return warp_sum(lane < warp ? warp_totals[lane] : 0) + inclusive - value;
-}
-
 // A block writes one tile's record, by a counting sort.
 __global__ void __launch_bounds__(kTileThreads) invert_tiles(const Fill fill, const Tiles tiles) {
   constexpr int kSlots = kMostTileSlots / kTileThreads, kPoints = kOrderedFillPoints / kTileThreads;
@@ -69,7 +57,7 @@ __global__ void __launch_bounds__(kTileThreads) invert_tiles(const Fill fill, co
   int* own = bounds + 1 + threadIdx.x * kPoints;
   int total = 0;
   for (int i = 0; i < kPoints; ++i) total += own[i];
-  int running = exclusive_block_scan(total);
+  int running = scan_block(total).before;
   for (int i = 0; i < kPoints; ++i) own[i] = running += own[i];
   __syncthreads();
 

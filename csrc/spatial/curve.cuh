@@ -5,6 +5,7 @@
 // and long empty stretches shrink to their logarithm.
 #pragma once
 
+#include "primitives/in_block/scan.cuh"
 #include "spatial/warp_best.cuh"
 
 namespace layerzoo::spatial {
@@ -58,11 +59,8 @@ struct Ruler {
     float longest = 0;
 #pragma unroll
     for (int axis = 0; axis < D; ++axis) {
-      float place = lane == 0 ? kMargin : 2 * shrink(gaps[axis] / 2, scale);
-      for (int step = 1; step < kWarp; step *= 2) {
-        const float before = __shfl_up_sync(kAllLanes, place, step);
-        if (lane >= step) place += before;
-      }
+      const float place =
+          inclusive_warp_scan<float>(lane == 0 ? kMargin : 2 * shrink(gaps[axis] / 2, scale));
       places[axis][lane] = place;
       longest = fmaxf(longest, place);
     }
