@@ -103,6 +103,19 @@ def test_a_scene_network_takes_packed_clouds(tmp_path):
     assert_close(found, model(points, features.float(), offsets))
 
 
+@pytest.mark.slow
+def test_a_point_network_takes_padded_clouds_however_it_was_trained(tmp_path):
+    save_model(ZOO["dgcnn"](), tmp_path / "model.ckpt", preprocessing={"packed": True})
+    assert "takes points (B, N, 3)" in export(tmp_path, "program")
+
+
+@pytest.mark.slow
+def test_onnx_says_why_it_takes_no_packed_search(tmp_path):
+    pytest.importorskip("onnxruntime", reason='needs the "onnx" extra')
+    with pytest.raises(UserError, match="search_rows, which has no form in ONNX"):
+        export_model(ZOO["stack"](), Inputs(0, 16, True), tmp_path / "a.onnx", "onnx_file", {})
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("task", ["classification", "segmentation"])

@@ -4,11 +4,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from layerzoo.checkpoint import read_checkpoint
 from layerzoo.errors import UserError
 from layerzoo.inference.export.inputs import Inputs
 from layerzoo.inference.export.writing import Exported, export_model
+from layerzoo.models.base import Model
 
 _VOXELS_FROM_THE_MIDDLE = 20  # of a sample, so that most of its voxels have neighbours
 
@@ -26,7 +28,7 @@ def export_checkpoint(
     inputs = Inputs(
         features=description.in_features,
         points=description.preprocessing.get("num_points") or 1024,
-        packed=voxel_size is not None or bool(description.preprocessing.get("packed")),
+        packed=_takes_offsets(model, bool(description.preprocessing.get("packed"))),
         extent=1.0 if voxel_size is None else _VOXELS_FROM_THE_MIDDLE * voxel_size,
         device=target,
     )
@@ -39,6 +41,13 @@ def export_checkpoint(
         return export_model(model, inputs, out, form, facts)
     except OSError as error:
         raise UserError(f"Can't write {out}: {error.strerror or error}.") from error
+
+
+def _takes_offsets(model: nn.Module, trained_packed: bool) -> bool:
+    # A point network takes either kind of batch, and only the padded kind fits every format.
+    return getattr(model, "packed", False) is True or (
+        trained_packed and not isinstance(model, Model)
+    )
 
 
 def _form_of(out: Path, compiled: bool, device: torch.device) -> str:

@@ -4,6 +4,7 @@ Most ops become their plain PyTorch reference. The others are in `onnx_search` a
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from onnx_ir.passes import common as passes
 from onnxscript import ir, optimizer
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from layerzoo.errors import UserError
 from layerzoo.inference.export import onnx_primitives, onnx_search, onnx_voxels
 from layerzoo.inference.export.inputs import Inputs
 from layerzoo.inference.export.program import our_ops
@@ -26,7 +29,7 @@ _TRANSLATIONS = onnx_search.TRANSLATIONS | onnx_primitives.TRANSLATIONS
 
 def write(program: ExportedProgram, inputs: Inputs, path: Path, metadata: dict[str, str]) -> None:
     plain = {
-        op: onnx_voxels.FORMS.get(op) or DEFINITIONS[op].reference
+        op: onnx_voxels.FORMS.get(op) or partial(_reference, op)
         for op in our_ops(program)
         if op not in _TRANSLATIONS
     }
@@ -56,6 +59,16 @@ def write(program: ExportedProgram, inputs: Inputs, path: Path, metadata: dict[s
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     exported.model.metadata_props.update(metadata)
     exported.save(path, external_data=False)
+
+
+def _reference(op: Any, *arguments: Any, **options: Any) -> Any:
+    try:
+        return DEFINITIONS[op].reference(*arguments, **options)
+    except GuardOnDataDependentSymNode:
+        raise UserError(
+            f"The model calls {op.name()}, which has no form in ONNX: its steps depend on values, "
+            "such as a packed batch's offsets. Export a .pt2, or take points of shape (B, N, 3)."
+        ) from None
 
 
 def _simplify(model: ir.Model) -> None:
