@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -23,6 +24,10 @@ from layerzoo.native.toolchain import advice_on, find_cxx, find_ninja
 # Runs its arguments, and sends them SIGTERM when stdin closes, as it does however this process
 # ends. ninja passes that signal on to its compilers. A library can't install signal handlers.
 _END_WITH_STDIN = 'exec 3<&0; { read -r _ <&3; kill 0; } & exec "$@"'
+# Within this session where Python can: Linux shares the CPU by session, whatever `nice` says.
+_OWN_PROCESS_GROUP: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+)
 
 
 def cache_folder() -> Path:
@@ -87,7 +92,7 @@ def _run_ninja(ninja: str, work: Path) -> tuple[int, str]:
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            start_new_session=True,
+            **_OWN_PROCESS_GROUP,
         )
         try:
             process.wait()
