@@ -86,9 +86,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(Tensor grad_result,
 }  // namespace
 
 LZ_REGISTER(library) {
-  library.impl("add_layer_norm", TORCH_BOX(&add_and_normalize));
-  library.impl("layer_norm_add", TORCH_BOX(&normalize_and_add));
-  library.impl("layer_norm_backward", TORCH_BOX(&backward));
+  library.impl("_add_layer_norm", TORCH_BOX(&add_and_normalize));
+  library.impl("_layer_norm_add", TORCH_BOX(&normalize_and_add));
+  library.impl("_layer_norm_backward", TORCH_BOX(&backward));
 }
 
 }  // namespace layerzoo

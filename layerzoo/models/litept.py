@@ -15,7 +15,7 @@ from layerzoo.models.transformer_layers import (
 )
 from layerzoo.models.voxel_model import VoxelModel, per_level, stem_channels
 from layerzoo.nn import SparseTensor
-from layerzoo.nn._transformer_parts import RowNorm
+from layerzoo.nn._row_layers import RowLinear, RowNorm
 from layerzoo.ops import serialize
 from layerzoo.ops._checks import as_count, as_counts
 
@@ -70,7 +70,7 @@ class LitePTDecoder(nn.Module):
     def __init__(self, skipped: Sequence[int], widths: Sequence[int], classes: int) -> None:
         super().__init__()
         self.ups = nn.ModuleList(map(GridUnpool, [*widths[1:], skipped[-1]], skipped, widths))
-        self.classifier = nn.Linear(widths[0], classes)
+        self.classifier = RowLinear(widths[0], classes)
 
     def forward(self, levels: Sequence[SparseTensor]) -> Tensor:
         x = levels[-1]

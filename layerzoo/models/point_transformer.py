@@ -16,6 +16,7 @@ from layerzoo.models.transformer_layers import (
 )
 from layerzoo.models.voxel_model import VoxelModel, per_level, stem_channels
 from layerzoo.nn import SparseTensor, VoxelGrid
+from layerzoo.nn._row_layers import RowLinear
 from layerzoo.ops import serialize
 from layerzoo.ops._checks import as_counts
 
@@ -86,7 +87,7 @@ class PointTransformerDecoder(nn.Module):
         super().__init__()
         self.ups = nn.ModuleList(map(GridUnpool, [*widths[1:], skipped[-1]], skipped, widths))
         self.blocks = nn.ModuleList(blocks)
-        self.classifier = nn.Linear(widths[0], classes)
+        self.classifier = RowLinear(widths[0], classes)
 
     def forward(self, levels: Sequence[SerializedLevel]) -> Tensor:
         x = SparseTensor(levels[-1].features, levels[-1].grid)

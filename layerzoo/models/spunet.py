@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from layerzoo.models.voxel_model import VoxelModel, batch_norm, per_level, stem_channels
 from layerzoo.nn import InverseConv, SparseConv, SparseTensor, SubmanifoldConv
-from layerzoo.nn._residual_pair import residual_pair
+from layerzoo.nn._row_layers import RowLinear
 from layerzoo.ops._checks import as_counts
 
 
@@ -22,7 +22,7 @@ class ResidualBlock(nn.Module):
         self.second = _convolution(after, after)
         self.shortcut = nn.Sequential()
         if before != after:
-            self.shortcut.extend([nn.Linear(before, after, bias=False), batch_norm(after, None)])
+            self.shortcut.extend([RowLinear(before, after, bias=False), batch_norm(after, None)])
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         return residual_pair(self.first, self.second, x, self.shortcut(x.features))
@@ -75,7 +75,7 @@ class SpUNetDecoder(nn.Module):
         super().__init__()
         coarser = [*widths[1:], skipped[-1]]
         self.stages = nn.ModuleList(map(UpStage, coarser, skipped, widths, depths))
-        self.classifier = nn.Linear(widths[0], classes)
+        self.classifier = RowLinear(widths[0], classes)
         nn.init.zeros_(self.classifier.bias)
 
     def forward(self, levels: Sequence[SparseTensor]) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from layerzoo.models.voxel_model import batch_norm
 from layerzoo.nn import PatchAttention, SparseTensor, SubmanifoldConv
-from layerzoo.nn._transformer_parts import FeedForward, RowNorm
+from layerzoo.nn._row_layers import FeedForward, RowLinear, RowNorm
 from layerzoo.ops._checks import as_count, as_number
 from layerzoo.reference.serialize import CURVES
 
@@ -26,7 +26,7 @@ class ConvBlock(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.conv = SubmanifoldConv(channels, channels, 3)
-        self.linear = nn.Linear(channels, channels)
+        self.linear = RowLinear(channels, channels)
         self.norm = RowNorm(channels)
 
     def forward(self, x: SparseTensor, residual: Tensor | None = None) -> SparseTensor:
@@ -51,12 +51,12 @@ class AttentionBlock(nn.Module):
         self, rows: Tensor, order: Tensor, offsets: Tensor, coords: Tensor | None = None
     ) -> Tensor:
         attended = self.attention(self.attention_norm(rows), order, offsets, coords)
-        if not (self.training and self.drop):
-            rows, normed = self.mlp_norm.of_sum(rows, attended, None)
-            return rows + self.mlp(normed)
-        kept = rows.new_empty(2, rows.shape[0]).bernoulli_(1 - self.drop).div_(1 - self.drop)
-        rows, normed = self.mlp_norm.of_sum(rows, attended, kept[0])
-        return torch.addcmul(rows, self.mlp(normed), kept[1, :, None])
+        scales: Sequence[Tensor | None] = None, None
+        if self.training and self.drop:
+            kept = rows.new_empty(2, rows.shape[0]).bernoulli_(1 - self.drop)
+            scales = kept.div_(1 - self.drop).unbind()
+        rows, normed = self.mlp_norm.of_sum(rows, attended, scales[0])
+        return self.mlp(normed, rows, scales[1])
 
     def extra_repr(self) -> str:
         return f"drop={self.drop:.3f}"
@@ -67,7 +67,7 @@ class GridPool(nn.Module):
 
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
-        self.linear = nn.Linear(before, after)
+        self.linear = RowLinear(before, after)
         self.norm = batch_norm(after, "gelu")
 
     def forward(self, x: SparseTensor) -> SparseTensor:
@@ -81,8 +81,8 @@ class GridUnpool(nn.Module):
 
     def __init__(self, before: int, skipped: int, after: int) -> None:
         super().__init__()
-        self.coarse = nn.Sequential(nn.Linear(before, after), batch_norm(after, "gelu"))
-        self.skip = nn.Sequential(nn.Linear(skipped, after), batch_norm(after, "gelu"))
+        self.coarse = nn.Sequential(RowLinear(before, after), batch_norm(after, "gelu"))
+        self.skip = nn.Sequential(RowLinear(skipped, after), batch_norm(after, "gelu"))
 
     def forward(self, x: SparseTensor, skip: SparseTensor) -> tuple[Tensor, Tensor]:
         assert x.grid.voxels is not None

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from layerzoo.nn._checks import check_like_weight
+from layerzoo.nn._row_layers import RowLinear
 from layerzoo.ops import patch_attention
 from layerzoo.ops._checks import as_count, as_positive, check_floats
 
@@ -19,8 +20,8 @@ class PatchAttention(nn.Module):
             raise ValueError(f"heads must divide channels, got {heads} and {channels}")
         self.patch_size = as_count("patch_size", patch_size, 1)
         self.rotary_base = as_positive("rotary_base", rotary_base)
-        self.qkv = nn.Linear(channels, 3 * channels)
-        self.output = nn.Linear(channels, channels)
+        self.qkv = RowLinear(channels, 3 * channels)
+        self.output = RowLinear(channels, channels)
 
     def forward(
         self,

@@ -5,6 +5,7 @@ from layerzoo.ops import (  # noqa: F401
     _batch_norm,
     _batch_norm_act,
     _layer_norm,
+    _linear,
     _neighbor_filter,
     _offset_max,
     batch_vector,

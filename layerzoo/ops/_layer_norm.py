@@ -72,7 +72,7 @@ def _fake_gradient(
 
 
 _norm_add = define(
-    "layer_norm_add(Tensor rows, Tensor? residual, Tensor weight, Tensor bias, float eps) "
+    "_layer_norm_add(Tensor rows, Tensor? residual, Tensor weight, Tensor bias, float eps) "
     "-> Tensor",
     library="layer_norm",
     reference=reference.layer_norm_add,
@@ -81,7 +81,7 @@ _norm_add = define(
     setup_context=_save_norm_add,
 )
 _add_norm = define(
-    "add_layer_norm(Tensor rows, Tensor branch, Tensor? scale, Tensor weight, Tensor bias, "
+    "_add_layer_norm(Tensor rows, Tensor branch, Tensor? scale, Tensor weight, Tensor bias, "
     "float eps) -> (Tensor, Tensor)",
     library="layer_norm",
     reference=reference.add_layer_norm,
@@ -90,10 +90,10 @@ _add_norm = define(
     setup_context=_save_add_norm,
 )
 _gradient = define(
-    "layer_norm_backward(Tensor grad_result, Tensor? grad_sum, Tensor rows, Tensor? scale, "
+    "_layer_norm_backward(Tensor grad_result, Tensor? grad_sum, Tensor rows, Tensor? scale, "
     "Tensor weight, float eps) -> (Tensor, Tensor, Tensor, Tensor)",
     library="layer_norm",
     reference=reference.layer_norm_backward,
     fake=_fake_gradient,
-    backward=refuse_second_derivative("layer_norm_backward, called directly,"),
+    backward=refuse_second_derivative("_layer_norm_backward, called directly,"),
 )

@@ -1,10 +1,10 @@
 """LayerNorm with a sum before or after it. Rows keep their type."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from layerzoo.reference.common import widen
+from layerzoo.reference.linear import add_scaled
 
 
 def layer_norm_add(
@@ -18,8 +18,7 @@ def layer_norm_add(
 def add_layer_norm(
     rows: Tensor, branch: Tensor, scale: Tensor | None, weight: Tensor, bias: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    total = rows + branch if scale is None else torch.addcmul(rows, branch, scale[:, None])
-    total = total.to(rows.dtype)
+    total = add_scaled(rows, branch, scale).to(rows.dtype)
     return total, layer_norm_add(total, None, weight, bias, eps)
 
 

@@ -42,6 +42,8 @@ def inputs(rows, channels, dtype, device, scaled=True):
     ],
 )
 def test_values_and_gradients_match_torch(device, dtype, rows, channels, scaled):
+    if rows > 100 and device.type == "cpu":
+        pytest.skip("large sizes are for the kernels")
     given = inputs(rows, channels, dtype, device, scaled)
     wide = [None if tensor is None else exact(tensor) for tensor in given]
     found, expected = fused(*given), plain(*wide)
