@@ -3,26 +3,16 @@
 //
 // With so few channels the exponentials take longer than the products, so whatever can ride on the
 // tensor cores does: the softmax's denominator, masks, and the subtraction in its gradient.
-// Queries and keys get their gradients from a kernel each, so nothing is summed with atomics.
+// Where whole_patches.cu can't serve, queries and keys get their gradients from a kernel each, so
+// that nothing is summed with atomics.
 #include "patch_attention/tiles.cuh"
 
 namespace layerzoo {
 namespace attention {
 namespace {
 
-template <int D>
-constexpr float kScale = D == 16 ? 0.25f : 0.23570226f;
-template <int D>
-constexpr float kScaleInBits = kScale<D> * 1.44269504f;
-
 // A row's maximum is raised only when a score is this many bits above it, which is seldom.
 constexpr float kHeadroom = 8;
-
-__device__ __forceinline__ float power_of_two(float exponent) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
-  return result;
-}
 
 __device__ __forceinline__ int first_of_warp() { return threadIdx.x / kWarp * kWarp; }
 
@@ -42,14 +32,14 @@ __device__ __forceinline__ void sweep_keys(const PatchAttention& op, const Share
                                            Tiles& tiles, const Step& step) {
   const Span keys = share.keys(op.patch_size);
   const bool busy = share.own.begin + first_of_warp() < share.own.end;
-  int row = row_at(op, keys.begin, keys.end);
+  int row = row_at(op, keys.begin + threadIdx.x, keys.end);
   for (int begin = keys.begin; begin < keys.end; begin += kTile) {
     const auto value = load_part<T, D>(op, row, kValue, share.head);
     const auto key = load_part<T, D>(op, row, kKey, share.head);
-    row = row_at(op, begin + kTile, keys.end);
+    row = row_at(op, begin + kTile + threadIdx.x, keys.end);
     __syncthreads();
-    key.stage(tiles.rows[0]);
-    value.stage(tiles.rows[1]);
+    key.stage(tiles.rows[0][threadIdx.x]);
+    value.stage(tiles.rows[1][threadIdx.x]);
     __syncthreads();
     if (!busy) continue;
     const int count = min(kTile, keys.end - begin);
@@ -65,7 +55,7 @@ __device__ __forceinline__ void sweep_keys(const PatchAttention& op, const Share
 template <int D>
 __device__ __forceinline__ void to_fragments(const Words<D>& words, uint16_t (*tile)[kStride],
                                              Fragment<D> (&fragments)[2]) {
-  words.stage(tile);
+  words.stage(tile[threadIdx.x]);
   __syncwarp();
 #pragma unroll
   for (int m = 0; m < 2; ++m) fragments[m] = load_fragment<D>(tile + first_of_warp() + 16 * m);
@@ -74,9 +64,9 @@ __device__ __forceinline__ void to_fragments(const Words<D>& words, uint16_t (*t
 template <typename T, int D>
 __global__ void __launch_bounds__(kTile, 2) attend(PatchAttention op, PatchAttentionResult result) {
   __shared__ Tiles tiles;
-  const Share share = find_share(op);
+  const Share share = find_share(op, blockIdx.x, kTile);
   if (share.own.begin >= share.own.end) return;
-  const int row = row_at(op, share.own.begin, share.own.end);
+  const int row = row_at(op, share.own.begin + threadIdx.x, share.own.end);
   Fragment<D> queries[2];
   to_fragments(load_part<T, D>(op, row, kQuery, share.head), tiles.rows[0], queries);
 
@@ -145,7 +135,7 @@ __global__ void __launch_bounds__(kTile, 2) attend(PatchAttention op, PatchAtten
       result.log_sums[int64_t{share.head} * op.rows + place] = maxima[r] + __log2f(total);
     }
   }
-  const auto attended = narrow<T>(own_row<D>(sums, tiles));
+  const auto attended = narrow<T>(own_row<D>(sums, tiles.results + first_of_warp()));
   if (row >= 0) attended.store(result.attended, int64_t{row} * op.heads + share.head);
 }
 
@@ -153,15 +143,9 @@ template <typename T, int D>
 __device__ __forceinline__ void store_gradient(const float (&sums)[2][kGroups<D>][4], Tiles& tiles,
                                                const PatchAttention& op, int row, Part part,
                                                int head, void* grad_qkv) {
-  auto values = own_row<D>(sums, tiles);
+  auto values = own_row<D>(sums, tiles.results + first_of_warp());
   if (row < 0) return;
-  if (part != kValue) {
-#pragma unroll
-    for (int i = 0; i < D; ++i) values[i] *= kScale<D>;
-    if constexpr (D == 18) {
-      if (op.coords) rotate(values, op, row, -1);
-    }
-  }
+  if (part != kValue) undo_scores(values, op, row);
   narrow<T>(values).store(grad_qkv, head_in_qkv(op, row, part, head));
 }
 
@@ -171,9 +155,9 @@ __global__ void __launch_bounds__(kTile, 2)
     differentiate_queries(PatchAttention op, PatchAttentionUpstream upstream, float* shifts,
                           void* grad_qkv) {
   __shared__ Tiles tiles;
-  const Share share = find_share(op);
+  const Share share = find_share(op, blockIdx.x, kTile);
   if (share.own.begin >= share.own.end) return;
-  const int row = row_at(op, share.own.begin, share.own.end);
+  const int row = row_at(op, share.own.begin + threadIdx.x, share.own.end);
   const int64_t head = int64_t{row} * op.heads + share.head;
   const auto grad = Words<D>::load(upstream.grad, head, row >= 0);
   const auto left = widen<T>(grad);
@@ -229,9 +213,9 @@ __global__ void __launch_bounds__(kTile, 2)
                        void* grad_qkv) {
   __shared__ Tiles tiles;
   __shared__ Pack<float, 4> pairs[kTile / 2];  // of two queries: their log sums, then their shifts
-  const Share share = find_share(op);
+  const Share share = find_share(op, blockIdx.x, kTile);
   if (share.own.begin >= share.own.end) return;
-  const int own = row_at(op, share.own.begin, share.own.end);
+  const int own = row_at(op, share.own.begin + threadIdx.x, share.own.end);
   Fragment<D> keys[2], values[2];
   to_fragments(load_part<T, D>(op, own, kKey, share.head), tiles.rows[0], keys);
   to_fragments(load_part<T, D>(op, own, kValue, share.head), tiles.rows[1], values);
@@ -241,7 +225,7 @@ __global__ void __launch_bounds__(kTile, 2)
   // Keys before `first_key` are hidden from these queries, if `partial`.
   const auto sweep_queries = [&](Span span, int first_key, auto partial) {
     const int hidden = first_key - warp_begin - static_cast<int>(threadIdx.x % kWarp / 4);
-    int row = row_at(op, span.begin, span.end);
+    int row = row_at(op, span.begin + threadIdx.x, span.end);
     for (int begin = span.begin; begin < span.end; begin += kTile) {
       const int64_t slot = int64_t{share.head} * op.rows + begin + threadIdx.x;
       const float log_sum = row >= 0 ? upstream.log_sums[slot] : INFINITY;
@@ -249,10 +233,10 @@ __global__ void __launch_bounds__(kTile, 2)
       const auto grad =
           Words<D>::load(upstream.grad, int64_t{row} * op.heads + share.head, row >= 0);
       const auto query = load_part<T, D>(op, row, kQuery, share.head);
-      row = row_at(op, begin + kTile, span.end);
+      row = row_at(op, begin + kTile + threadIdx.x, span.end);
       __syncthreads();
-      query.stage(tiles.rows[0]);
-      grad.stage(tiles.rows[1]);
+      query.stage(tiles.rows[0][threadIdx.x]);
+      grad.stage(tiles.rows[1][threadIdx.x]);
       pairs[threadIdx.x / 2][threadIdx.x % 2] = log_sum;
       pairs[threadIdx.x / 2][threadIdx.x % 2 + 2] = shift;
       __syncthreads();
@@ -298,21 +282,6 @@ __global__ void __launch_bounds__(kTile, 2)
   store_gradient<T, D>(value_sums, tiles, op, own, kValue, share.head, grad_qkv);
 }
 
-template <typename Body>
-void dispatch_head(const PatchAttention& op, const Body& body) {
-  const int capability = 10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
-                         device_attribute(cudaDevAttrComputeCapabilityMinor);
-  if (capability < (op.dtype == DType::kFloat16 ? 75 : 80)) {
-    throw std::invalid_argument("expected a GPU with tensor cores for this dtype");
-  }
-  const auto with_type = [&]<typename T>() {
-    if (op.channels == 16) return body.template operator()<T, 16>();
-    body.template operator()<T, 18>();
-  };
-  if (op.dtype == DType::kFloat16) return with_type.template operator()<Half>();
-  with_type.template operator()<BFloat16>();
-}
-
 }  // namespace
 }  // namespace attention
 
@@ -320,14 +289,15 @@ using namespace attention;
 
 void patch_attention(const PatchAttention& op, PatchAttentionResult result, CudaRuntime& runtime) {
   dispatch_head(op, [&]<typename T, int D>() {
-    launch(attend<T, D>, {count_blocks(op), kTile}, runtime, op, result);
+    launch(attend<T, D>, {count_blocks(op, kTile), kTile}, runtime, op, result);
   });
 }
 
 void patch_attention_backward(const PatchAttention& op, PatchAttentionUpstream upstream,
                               void* grad_qkv, CudaRuntime& runtime) {
+  if (differentiate_whole_patches(op, upstream, grad_qkv, runtime)) return;
   float* shifts = runtime.scratch<float>(int64_t{op.heads} * op.rows);
-  const Grid grid{count_blocks(op), kTile};
+  const Grid grid{count_blocks(op, kTile), kTile};
   dispatch_head(op, [&]<typename T, int D>() {
     launch(differentiate_queries<T, D>, grid, runtime, op, upstream, shifts, grad_qkv);
     launch(differentiate_keys<T, D>, grid, runtime, op, upstream, shifts, grad_qkv);

@@ -134,6 +134,19 @@ __device__ __forceinline__ Fragment<16> as_weights(const float (&values)[2][4]) 
            {pack_pair<T>(values[1][0], values[1][1]), pack_pair<T>(values[1][2], values[1][3])}}};
 }
 
+__device__ __forceinline__ Fragment<16> transposed(const Fragment<16>& weights) {
+  Fragment<16> result = {};
+#if __CUDA_ARCH__ >= 750
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+        : "=r"(result.words[i / 2][i % 2])
+        : "r"(weights.words[i % 2][i / 2]));
+  }
+#endif
+  return result;
+}
+
 // sums += weights (16 x 16) times the `other` rows.
 template <typename T, int D>
 __device__ __forceinline__ void add_weighted(float (&sums)[kGroups<D>][4],

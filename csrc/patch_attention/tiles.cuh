@@ -12,6 +12,17 @@ namespace layerzoo::attention {
 
 constexpr int kTile = 256;  // threads in a block, and the rows that it owns; a warp has 32
 
+template <int D>
+constexpr float kScale = D == 16 ? 0.25f : 0.23570226f;
+template <int D>
+constexpr float kScaleInBits = kScale<D> * 1.44269504f;
+
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+  return result;
+}
+
 // Places in the order, from `begin` up to `end`.
 struct Span {
   int begin, end;
@@ -28,13 +39,13 @@ struct Share {
 
 // The host doesn't know the clouds' sizes. Cloud c numbers its patches from offsets[c] / K + c on,
 // which leaves each enough, and the blocks of a number that isn't used own nothing.
-inline int64_t count_blocks(const PatchAttention& op) {
-  return (int64_t{op.rows} / op.patch_size + op.clouds) * ceil_div(op.patch_size, kTile) * op.heads;
+inline int64_t count_blocks(const PatchAttention& op, int tile_size) {
+  return (int64_t{op.rows} / op.patch_size + op.clouds) * ceil_div(op.patch_size, tile_size) * op.heads;
 }
 
-__device__ __forceinline__ Share find_share(const PatchAttention& op) {
-  const int size = op.patch_size, tiles = (size + kTile - 1) / kTile;
-  const int tile = blockIdx.x / op.heads, number = tile / tiles;
+__device__ __forceinline__ Share find_share(const PatchAttention& op, unsigned block, int tile_size) {
+  const int size = op.patch_size, tiles = (size + tile_size - 1) / tile_size;
+  const int tile = block / op.heads, number = tile / tiles;
   Span cloud{0, op.rows};
   int low = 0;
   if (op.offsets) {
@@ -49,16 +60,15 @@ __device__ __forceinline__ Share find_share(const PatchAttention& op) {
   }
   const int begin = cloud.begin + (number - cloud.begin / size - low) * size;
   const Span patch{begin, min(begin + size, cloud.end)};
-  const int first = begin + tile % tiles * kTile;
-  return {static_cast<int>(blockIdx.x % op.heads),
+  const int first = begin + tile % tiles * tile_size;
+  return {static_cast<int>(block % op.heads),
           cloud,
           patch,
-          {first, min(first + kTile, patch.end)}};
+          {first, min(first + tile_size, patch.end)}};
 }
 
-// The row at this thread's place in a tile that starts at `first`, or -1 from `end` on.
-__device__ __forceinline__ int row_at(const PatchAttention& op, int first, int end) {
-  const int place = first + threadIdx.x;
+// -1 from `end` on.
+__device__ __forceinline__ int row_at(const PatchAttention& op, int place, int end) {
   if (place >= end) return -1;
   const int64_t row = op.order[place];
   assert(row >= 0 && row < op.rows && "order is out of range");
@@ -97,8 +107,8 @@ struct Words {
     }
   }
 
-  __device__ __forceinline__ void stage(uint16_t (*tile)[kStride]) const {
-    store<4, kGroups<D> * 4>(tile[threadIdx.x], 0);
+  __device__ __forceinline__ void stage(uint16_t* row) const {
+    store<4, kGroups<D> * 4>(row, 0);
   }
 };
 
@@ -140,6 +150,16 @@ __device__ __forceinline__ void rotate(Pack<float, 18>& values, const PatchAtten
   }
 }
 
+// From the gradient of a query or key as the scores take it, to that of the one in `qkv`.
+template <int D>
+__device__ __forceinline__ void undo_scores(Pack<float, D>& values, const PatchAttention& op, int row) {
+#pragma unroll
+  for (int i = 0; i < D; ++i) values[i] *= kScale<D>;
+  if constexpr (D == 18) {
+    if (op.coords) rotate(values, op, row, -1);
+  }
+}
+
 enum Part { kQuery, kKey, kValue };
 
 __device__ __forceinline__ int64_t head_in_qkv(const PatchAttention& op, int row, Part part,
@@ -166,28 +186,48 @@ union alignas(16) Tiles {
   float results[kTile][kStride];
 };
 
-// Hands each lane one row of its warp's sums. No other warp may be reading `tiles` as rows.
-template <int D>
-__device__ __forceinline__ Pack<float, D> own_row(const float (&sums)[2][kGroups<D>][4],
-                                                  Tiles& tiles) {
-  const int lane = threadIdx.x % kWarp, first = threadIdx.x - lane + lane / 4;
+// Hands each lane one row of its warp's two sets of sums, through 32 rows that no other warp uses.
+template <int D, int kWidth>
+__device__ __forceinline__ Pack<float, D> own_row(const float (*sums)[kGroups<D>][4],
+                                                  float (*rows)[kWidth]) {
+  const int lane = threadIdx.x % kWarp;
   __syncwarp();
 #pragma unroll
   for (int r = 0; r < 4; ++r) {
 #pragma unroll
     for (int g = 0; g < kGroups<D>; ++g) {
       const float* pair = &sums[r / 2][g][r % 2 * 2];
-      store_pack<2>(&tiles.results[first + 8 * r][8 * g + lane % 4 * 2], {{pair[0], pair[1]}});
+      const int channel = 8 * g + lane % 4 * 2;
+      if (channel < D) store_pack<2>(&rows[lane / 4 + 8 * r][channel], {{pair[0], pair[1]}});
     }
   }
   __syncwarp();
   Pack<float, D> values;
 #pragma unroll
   for (int i = 0; i < D; i += 2) {
-    const auto pair = load_pack<2>(&tiles.results[threadIdx.x][i]);
+    const auto pair = load_pack<2>(&rows[lane][i]);
     values[i] = pair[0], values[i + 1] = pair[1];
   }
   return values;
 }
+
+template <typename Body>
+void dispatch_head(const PatchAttention& op, const Body& body) {
+  const int capability = 10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
+                         device_attribute(cudaDevAttrComputeCapabilityMinor);
+  if (capability < (op.dtype == DType::kFloat16 ? 75 : 80)) {
+    throw std::invalid_argument("expected a GPU with tensor cores for this dtype");
+  }
+  const auto with_type = [&]<typename T>() {
+    if (op.channels == 16) return body.template operator()<T, 16>();
+    body.template operator()<T, 18>();
+  };
+  if (op.dtype == DType::kFloat16) return with_type.template operator()<Half>();
+  with_type.template operator()<BFloat16>();
+}
+
+// Does nothing and returns false unless a patch fits into the card's shared memory.
+bool differentiate_whole_patches(const PatchAttention& op, PatchAttentionUpstream upstream,
+                                 void* grad_qkv, CudaRuntime& runtime);
 
 }  // namespace layerzoo::attention
