@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from layerzoo.models.voxel_model import VoxelModel, batch_norm, per_level, stem_channels
 from layerzoo.nn import InverseConv, SparseConv, SparseTensor, SubmanifoldConv
+from layerzoo.nn._residual_pair import residual_pair
 from layerzoo.nn._row_layers import RowLinear
 from layerzoo.ops._checks import as_counts
 
