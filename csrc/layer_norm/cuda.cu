@@ -1,6 +1,6 @@
 // A group of 4 to 32 lanes holds a row in registers, so each array is read once, and the backward
-// pass finds the mean and variance again instead of storing them. Its blocks stride over the rows
-// and leave partial sums for the parameters, which a second kernel adds in a fixed order.
+// pass finds the mean and variance again instead of storing them. Blocks stride over the rows,
+// and its own leave partial sums for the parameters, which a second kernel adds in a fixed order.
 #include "common/column_sums.cuh"
 #include "common/rows.cuh"
 #include "layer_norm/layer_norm.h"
@@ -9,6 +9,7 @@ namespace layerzoo {
 namespace {
 
 constexpr int kThreads = 256, kWidth = 4, kPacks = 4, kValues = kWidth * kPacks;
+constexpr int kForwardBlocks = 3;  // on a multiprocessor
 static_assert(kWarp * kValues == kWidestLayerNorm);
 
 int lanes_for(int channels) {
@@ -94,30 +95,35 @@ __device__ __forceinline__ float scale_of(const LayerNorm& norm, int64_t row, bo
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kForwardBlocks)
     normalize(LayerNorm norm, LayerNormForward pass, int lanes) {
   const Slice slice(lanes, norm.channels);
-  const int64_t row = global_thread() >> (__ffs(lanes) - 1);
-  const bool present = row < norm.rows;
-  const auto input = slice.load<T>(norm.input, row, present);
-  const auto branch = slice.load<T>(pass.branch, row, present && pass.branch);
-  const auto residual = slice.load<T>(pass.residual, row, present && pass.residual);
-  const float scale = scale_of<T>(norm, row, present);
-  Values values = widen(input);
-  if (pass.branch) {
-    const Values added = widen(branch);
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) {  // rounded, as the backward pass will see it
-      values[i] = static_cast<float>(static_cast<T>(fmaf(scale, added[i], values[i])));
-    }
-    if (present) slice.store<T>(pass.sum, row, values);
-  }
-  slice.standardize(values, norm.eps);
   const Values weight = widen(slice.load<float>(norm.weight, 0, true));
-  const Values bias = widen(slice.load<float>(pass.bias, 0, true)), added = widen(residual);
+  const Values bias = widen(slice.load<float>(pass.bias, 0, true));
+  const int groups = kThreads / lanes, group = threadIdx.x / lanes;
+  for (int64_t first = int64_t{blockIdx.x} * groups; first < norm.rows;
+       first += int64_t{gridDim.x} * groups) {
+    const int64_t row = first + group;
+    const bool present = row < norm.rows;
+    const auto input = slice.load<T>(norm.input, row, present);
+    const auto branch = slice.load<T>(pass.branch, row, present && pass.branch);
+    const auto residual = slice.load<T>(pass.residual, row, present && pass.residual);
+    const float scale = scale_of<T>(norm, row, present);
+    Values values = widen(input);
+    if (pass.branch) {
+      const Values added = widen(branch);
 #pragma unroll
-  for (int i = 0; i < kValues; ++i) values[i] = fmaf(values[i], weight[i], bias[i]) + added[i];
-  if (present) slice.store<T>(pass.result, row, values);
+      for (int i = 0; i < kValues; ++i) {  // rounded, as the backward pass will see it
+        values[i] = static_cast<float>(static_cast<T>(fmaf(scale, added[i], values[i])));
+      }
+      if (present) slice.store<T>(pass.sum, row, values);
+    }
+    slice.standardize(values, norm.eps);
+    const Values added = widen(residual);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] = fmaf(values[i], weight[i], bias[i]) + added[i];
+    if (present) slice.store<T>(pass.result, row, values);
+  }
 }
 
 // Leaves (blocks, 2, C) `partials` of the weight's and the bias's gradients.
@@ -182,8 +188,10 @@ void dispatch_narrow(DType dtype, const Body& body) {
 
 void layer_norm(const LayerNorm& norm, const LayerNormForward& pass, CudaRuntime& runtime) {
   const int lanes = lanes_for(norm.channels);
+  const int64_t blocks =
+      std::min<int64_t>(ceil_div(norm.rows * lanes, kThreads), kForwardBlocks * multiprocessors());
   dispatch_narrow(norm.dtype, [&]<typename T>() {
-    launch(normalize<T>, thread_per_item(norm.rows * lanes, kThreads), runtime, norm, pass, lanes);
+    launch(normalize<T>, {blocks, kThreads}, runtime, norm, pass, lanes);
   });
 }
 

@@ -19,8 +19,8 @@ struct Factors {
 };
 
 struct Sizing {
-  DType dtype;  // float16 or bfloat16
-  int rows;     // R
+  DType dtype;                 // float16 or bfloat16
+  int rows;                    // R
   int channels, out_channels;  // C and N, above 0
 };
 

@@ -1,7 +1,5 @@
 // A block sums one tile of the weight's gradient over its share of the rows, and the bias's while
 // the tensor cores work. A second kernel adds up the shares in a fixed order.
-#include <cstdlib>
-
 #include "linear/operand.cuh"
 
 namespace layerzoo {
@@ -164,8 +162,6 @@ void differentiate(const Sizing& sizing, const ParameterGradient& job, CudaRunti
     if (!is_hopper) {
       return correlate_with<WarpEngine<T, 128, 128, true, false>>(sizing, job, runtime);
     }
-    const int v = getenv("LZ_V") ? atoi(getenv("LZ_V")) : 0;  // TUNE
-    if (v == 1) return correlate_with<HopperEngine<T, 128, 256, true, 4, 1, 1>>(sizing, job, runtime);  // TUNE
     if (sizing.channels <= 64) {
       return correlate_with<HopperEngine<T, 128, 64, true, 4, 0, 2>>(sizing, job, runtime);
     }

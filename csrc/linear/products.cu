@@ -1,13 +1,17 @@
 // A block takes tiles of the result in turn, and its copies run ahead across their borders: most
 // sums are only a few stages long, so the next tile's rows must arrive while this one is written.
-#include <cstdlib>
-
+#include "common/half_pairs.cuh"
 #include "linear/operand.cuh"
 
 namespace layerzoo {
 namespace {
 
-constexpr int kRun = 8;  // adjacent channels that a thread holds, in every 32 columns
+// A thread holds a run of eight channels in every 32 columns. They are adjacent where rows allow
+// stores of 16 bytes, and else two sets of four, so that adjacent lanes still write adjacent bytes.
+constexpr int kRun = 8;
+
+__device__ int lane_step(int width) { return width % 8 == 0 ? 8 : 4; }
+__device__ int second_half(int width) { return width % 8 == 0 ? 4 : 16; }
 
 // Of one product, or of two with the same sizes.
 template <int kCount>
@@ -21,8 +25,9 @@ struct Products {
 };
 
 // Tensor cores give a thread two columns in every eight; shuffled so, they are a run of channels.
-__device__ int channel_at(int column) {
-  return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2;
+__device__ int channel_at(int column, int width) {
+  const int i = column % 32 / 8 * 2 + column % 2;
+  return column / 32 * 32 + column % 8 / 2 * lane_step(width) + i / 4 * second_half(width) + i % 4;
 }
 
 template <typename T, int kCount>
@@ -35,7 +40,8 @@ __global__ void pack_parameters(const Products<kCount> job) {
   for (int n = 0; n < kCount; ++n) {
     const Factors& factors = job.factors[n];
     const int column = factors.transposed ? i % job.columns : i / pieces;
-    const int piece = factors.transposed ? i / job.columns : i % pieces, out = channel_at(column);
+    const int piece = factors.transposed ? i / job.columns : i % pieces,
+              out = channel_at(column, outs);
     Pack<T, kRun> values;
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {
@@ -109,7 +115,7 @@ struct Share {
   __device__ Share(const Products<kCount>& job, unsigned tile)
       : first_row(tile / job.column_tiles * Engine::kRows + threadIdx.x % kWarp / 4),
         first_channel(tile % job.column_tiles * Engine::kColumns + Engine::first_column() +
-                      threadIdx.x % 4 * kRun),
+                      threadIdx.x % 4 * lane_step(job.sizing.out_channels)),
         rows(job.sizing.rows),
         width(job.sizing.out_channels) {}
 
@@ -125,38 +131,40 @@ struct Share {
     return engine.sums[line / 2][run * 16 + i / 2 * 4 + line % 2 * 2 + i % 2];
   }
 
+  __device__ __forceinline__ Pack<float, kRun> bias(const float* padded, int run) const {
+    const float4 low = __ldg(reinterpret_cast<const float4*>(padded + channel(run)));
+    const float4 high =
+        __ldg(reinterpret_cast<const float4*>(padded + channel(run) + second_half(width)));
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
+
   __device__ __forceinline__ Pack<T, kRun> load(const void* array, int line, int run) const {
     const T* source = static_cast<const T*>(array) + int64_t{row(line)} * width + channel(run);
+    const int left = count(line, run), second = second_half(width);
     Pack<uint2, 2> halves = {};
-    if (count(line, run) > 0) halves[0] = __ldg(reinterpret_cast<const uint2*>(source));
-    if (count(line, run) > 4) halves[1] = __ldg(reinterpret_cast<const uint2*>(source) + 1);
+    if (left > 0) halves[0] = __ldg(reinterpret_cast<const uint2*>(source));
+    if (left > second) halves[1] = __ldg(reinterpret_cast<const uint2*>(source + second));
     return *reinterpret_cast<const Pack<T, kRun>*>(&halves);
   }
 
+  // As plain words: CUDA's pairs of halves have copy constructors, which split a store into four.
   __device__ __forceinline__ void store(void* array, int line, int run,
                                         const Pack<float, kRun>& values) const {
-    using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
-    Pack<Pair, kRun / 2> pairs;
+    uint32_t words[kRun / 2];
 #pragma unroll
-    for (int i = 0; i < kRun / 2; ++i) {
-      if constexpr (std::is_same_v<T, Half>) {
-        pairs[i] = __floats2half2_rn(values[2 * i], values[2 * i + 1]);
-      } else {
-        pairs[i] = __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]);
-      }
-    }
-    T* out = static_cast<T*>(array) + int64_t{row(line)} * width + channel(run);
+    for (int i = 0; i < kRun / 2; ++i) words[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+    uint16_t* out = static_cast<uint16_t*>(array) + int64_t{row(line)} * width + channel(run);
     const int left = count(line, run);
     if (left <= 0) return;
     if (width % 8 == 0) {
-      store_pack(reinterpret_cast<Pair*>(out), pairs);
+      *reinterpret_cast<uint4*>(out) = {words[0], words[1], words[2], words[3]};
     } else if (width % 4 == 0) {
-      store_pack<2>(reinterpret_cast<Pair*>(out), {pairs[0], pairs[1]});
-      if (left > 4) store_pack<2>(reinterpret_cast<Pair*>(out) + 2, {pairs[2], pairs[3]});
+      *reinterpret_cast<uint2*>(out) = {words[0], words[1]};
+      if (left > 16) *reinterpret_cast<uint2*>(out + 16) = {words[2], words[3]};
     } else {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        if (i < left) out[i] = i % 2 ? pairs[i / 2].y : pairs[i / 2].x;
+        if (i / 4 * 16 + i % 4 < left) out[i / 4 * 16 + i % 4] = words[i / 2] >> i % 2 * 16;
       }
     }
   }
@@ -170,7 +178,9 @@ struct Normal {
   __device__ __forceinline__ explicit Normal(float x) {
     float t;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(fmaf(0.2316419f, fabsf(x), 1)));
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(density) : "f"(fmaf(x * x, -0.72134752f, -1.32574806f)));
+    asm("ex2.approx.ftz.f32 %0, %1;"
+        : "=f"(density)
+        : "f"(fmaf(x * x, -0.72134752f, -1.32574806f)));
     float series = fmaf(1.330274429f, t, -1.821255978f);
     series = fmaf(fmaf(fmaf(series, t, 1.781477937f), t, -0.356563782f), t, 0.319381530f);
     const float tail = density * t * series;
@@ -192,7 +202,7 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
       const Own own(job, tile);
 #pragma unroll
       for (int run = 0; run < Own::kRuns; ++run) {
-        const auto bias = load_pack<kRun>(job.bias + own.channel(run));
+        const auto bias = own.bias(job.bias, run);
         Pack<T, kRun> residual[Own::kLines];
         float scale[Own::kLines];
 #pragma unroll
@@ -240,7 +250,7 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
       const Own own(job, tile);
 #pragma unroll
       for (int run = 0; run < Own::kRuns; ++run) {
-        const auto bias = load_pack<kRun>(job.bias + own.channel(run));
+        const auto bias = own.bias(job.bias, run);
 #pragma unroll
         for (int line = 0; line < Own::kLines; ++line) {
           Pack<float, kRun> values, slope;
@@ -304,9 +314,7 @@ void linear(const Sizing& sizing, const Linear& job, CudaRuntime& runtime) {
   };
   dispatch_halves(sizing.dtype, [&]<typename T>(bool is_hopper) {
     if (!is_hopper) return with.template operator()<WarpEngine<T, 128, 128, false, false>>();
-    const int v = getenv("LZ_V") ? atoi(getenv("LZ_V")) : 0;  // TUNE
-    if (v == 1) return with.template operator()<HopperEngine<T, 128, 256, false, 4, 1, 1>>();  // TUNE
-    if (v == 2 || sizing.out_channels <= 64) {
+    if (sizing.out_channels <= 64) {
       return with.template operator()<HopperEngine<T, 128, 64, false, 3, 0, 3>>();
     }
     with.template operator()<HopperEngine<T, 128, 128, false, 3, 0, 2>>();
@@ -320,9 +328,6 @@ void differentiate(const Sizing& sizing, const GeluGradient& job, CudaRuntime& r
   };
   dispatch_halves(sizing.dtype, [&]<typename T>(bool is_hopper) {
     if (!is_hopper) return with.template operator()<WarpEngine<T, 128, 64, false, false>>();
-    const int v = getenv("LZ_V") ? atoi(getenv("LZ_V")) : 0;  // TUNE
-    if (v == 1) return with.template operator()<HopperEngine<T, 128, 256, false, 4, 1, 1>>();  // TUNE
-    if (v == 2) return with.template operator()<HopperEngine<T, 128, 64, false, 4, 0, 2>>();  // TUNE
     with.template operator()<HopperEngine<T, 128, 128, false, 3, 0, 2>>();
   });
 }

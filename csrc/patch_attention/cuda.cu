@@ -159,9 +159,9 @@ __global__ void __launch_bounds__(kTile, 2)
   if (share.own.begin >= share.own.end) return;
   const int row = row_at(op, share.own.begin + threadIdx.x, share.own.end);
   const int64_t head = int64_t{row} * op.heads + share.head;
-  const auto grad = Words<D>::load(upstream.grad, head, row >= 0);
+  const auto grad = Words<D>::load(op, upstream.grad, row, head);
   const auto left = widen<T>(grad);
-  const auto right = widen<T>(Words<D>::load(upstream.attended, head, row >= 0));
+  const auto right = widen<T>(Words<D>::load(op, upstream.attended, row, head));
   Fragment<D> queries[2], grads[2];
   to_fragments(load_part<T, D>(op, row, kQuery, share.head), tiles.rows[0], queries);
   to_fragments(grad, tiles.rows[1], grads);
@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kTile, 2)
       const float log_sum = row >= 0 ? upstream.log_sums[slot] : INFINITY;
       const float shift = row >= 0 ? shifts[slot] : 0;
       const auto grad =
-          Words<D>::load(upstream.grad, int64_t{row} * op.heads + share.head, row >= 0);
+          Words<D>::load(op, upstream.grad, row, int64_t{row} * op.heads + share.head);
       const auto query = load_part<T, D>(op, row, kQuery, share.head);
       row = row_at(op, begin + kTile + threadIdx.x, span.end);
       __syncthreads();

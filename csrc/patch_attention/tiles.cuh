@@ -40,10 +40,12 @@ struct Share {
 // The host doesn't know the clouds' sizes. Cloud c numbers its patches from offsets[c] / K + c on,
 // which leaves each enough, and the blocks of a number that isn't used own nothing.
 inline int64_t count_blocks(const PatchAttention& op, int tile_size) {
-  return (int64_t{op.rows} / op.patch_size + op.clouds) * ceil_div(op.patch_size, tile_size) * op.heads;
+  return (int64_t{op.rows} / op.patch_size + op.clouds) * ceil_div(op.patch_size, tile_size) *
+         op.heads;
 }
 
-__device__ __forceinline__ Share find_share(const PatchAttention& op, unsigned block, int tile_size) {
+__device__ __forceinline__ Share find_share(const PatchAttention& op, unsigned block,
+                                            int tile_size) {
   const int size = op.patch_size, tiles = (size + tile_size - 1) / tile_size;
   const int tile = block / op.heads, number = tile / tiles;
   Span cloud{0, op.rows};
@@ -61,10 +63,8 @@ __device__ __forceinline__ Share find_share(const PatchAttention& op, unsigned b
   const int begin = cloud.begin + (number - cloud.begin / size - low) * size;
   const Span patch{begin, min(begin + size, cloud.end)};
   const int first = begin + tile % tiles * tile_size;
-  return {static_cast<int>(block % op.heads),
-          cloud,
-          patch,
-          {first, min(first + tile_size, patch.end)}};
+  return {
+      static_cast<int>(block % op.heads), cloud, patch, {first, min(first + tile_size, patch.end)}};
 }
 
 // -1 from `end` on.
@@ -75,40 +75,61 @@ __device__ __forceinline__ int row_at(const PatchAttention& op, int place, int e
   return static_cast<int>(row);
 }
 
-// One head of one row, two channels a word.
+// One head of one row, two channels a word. Each lane's lies in another line of the cache, so what
+// counts is the number of instructions, and a head of 18 is aligned only to a word.
 template <int D>
 struct Words {
-  static constexpr int kWidth = D % 8 == 0 ? 4 : 1;  // words in a load
   uint32_t pairs[kGroups<D> * 4] = {};
 
-  // Head number `head` of an array of heads; zeros unless `present`.
-  __device__ __forceinline__ static Words load(const void* array, int64_t head, bool present) {
+  // Head number `head` of an array of heads, which lies in `row`; zeros for a row of -1.
+  __device__ __forceinline__ static Words load(const PatchAttention& op, const void* array, int row,
+                                               int64_t head) {
     Words words;
-    if (!present) return words;
+    if (row < 0) return words;
     const uint32_t* source = static_cast<const uint32_t*>(array) + head * (D / 2);
+    if (D == 18 && row == op.rows - 1) {  // where whole pieces might reach past the array
 #pragma unroll
-    for (int i = 0; i < D / 2; i += kWidth) {
-      const auto pack = load_pack<kWidth>(source + i);
+      for (int i = 0; i < D / 2; ++i) words.pairs[i] = source[i];
+      return words;
+    }
+    const int shift = D == 18 ? head % 4 : 0;
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) words.pairs[i + j] = pack[j];
+    for (int i = 0; i < kGroups<D> * 4; i += 4) {
+      const auto piece = load_pack<4>(source - shift + i);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) words.pairs[i + j] = piece[j];
+    }
+    if constexpr (D == 18) {
+      auto& w = words.pairs;
+#pragma unroll
+      for (int i = 0; i < 10; ++i) w[i] = shift & 2 ? w[i + 2] : w[i];
+#pragma unroll
+      for (int i = 0; i < 12; ++i) w[i] = i >= 9 ? 0 : shift & 1 ? w[i + 1] : w[i];
     }
     return words;
   }
 
-  template <int kStep = kWidth, int kCount = D / 2>
   __device__ __forceinline__ void store(void* array, int64_t head) const {
     uint32_t* destination = static_cast<uint32_t*>(array) + head * (D / 2);
+    if constexpr (D == 16) {
+      stage(reinterpret_cast<uint16_t*>(destination));
+    } else {
+      const bool is_odd = head % 2;
+      destination[is_odd ? 0 : 8] = is_odd ? pairs[0] : pairs[8];
 #pragma unroll
-    for (int i = 0; i < kCount; i += kStep) {
-      Pack<uint32_t, kStep> pack;
-#pragma unroll
-      for (int j = 0; j < kStep; ++j) pack[j] = pairs[i + j];
-      store_pack(destination + i, pack);
+      for (int i = 0; i < 8; i += 2) {
+        store_pack<2>(destination + is_odd + i,
+                      {{is_odd ? pairs[i + 1] : pairs[i], is_odd ? pairs[i + 2] : pairs[i + 1]}});
+      }
     }
   }
 
   __device__ __forceinline__ void stage(uint16_t* row) const {
-    store<4, kGroups<D> * 4>(row, 0);
+#pragma unroll
+    for (int i = 0; i < kGroups<D> * 4; i += 4) {
+      store_pack<4>(reinterpret_cast<uint32_t*>(row) + i,
+                    {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
+    }
   }
 };
 
@@ -152,7 +173,8 @@ __device__ __forceinline__ void rotate(Pack<float, 18>& values, const PatchAtten
 
 // From the gradient of a query or key as the scores take it, to that of the one in `qkv`.
 template <int D>
-__device__ __forceinline__ void undo_scores(Pack<float, D>& values, const PatchAttention& op, int row) {
+__device__ __forceinline__ void undo_scores(Pack<float, D>& values, const PatchAttention& op,
+                                            int row) {
 #pragma unroll
   for (int i = 0; i < D; ++i) values[i] *= kScale<D>;
   if constexpr (D == 18) {
@@ -170,7 +192,7 @@ __device__ __forceinline__ int64_t head_in_qkv(const PatchAttention& op, int row
 template <typename T, int D>
 __device__ __forceinline__ Words<D> load_part(const PatchAttention& op, int row, Part part,
                                               int head) {
-  const auto words = Words<D>::load(op.qkv, head_in_qkv(op, row, part, head), row >= 0);
+  const auto words = Words<D>::load(op, op.qkv, row, head_in_qkv(op, row, part, head));
   if constexpr (D == 18) {
     if (part != kValue && op.coords && row >= 0) {
       auto values = widen<T>(words);

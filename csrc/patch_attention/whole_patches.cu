@@ -3,14 +3,14 @@
 // A block keeps the patch's queries there, with the sums of their gradients. A warp holds some keys
 // in registers and visits the queries chunk by chunk, each warp one chunk ahead of the next. So no
 // two add to a query at once, and they do so in a fixed order.
-#include <cstdlib>
-
 #include "patch_attention/tiles.cuh"
 
 namespace layerzoo::attention {
 namespace {
 
 constexpr int kLongest = 1024;
+// On an H100, 8 warps of 64 keys take an eighth less time than 16 of 32.
+constexpr int kWarps = 8, kStrips = 4, kThreads = kWarps * kWarp, kOwnKeys = 16 * kStrips;
 
 // The gradients of 16 queries, as tensor cores hold them: by group of channels, then by lane.
 template <int D>
@@ -49,7 +49,7 @@ struct QuerySums {
   }
 };
 
-template <int D, int kWarps>
+template <int D>
 struct Patch {
   uint16_t queries[kLongest][kStride], grads[kLongest][kStride];
   Pack<float, 4> pairs[kLongest / 2];  // of two queries: their log sums, then their shifts
@@ -60,13 +60,12 @@ struct Patch {
   } of_warp[kWarps];
 };
 
-template <typename T, int D, int kWarps, int kStrips>
+template <typename T, int D>
 struct Differentiator {
-  static constexpr int kThreads = kWarps * kWarp, kOwnKeys = 16 * kStrips;
   const PatchAttention& op;
   const PatchAttentionUpstream& upstream;
   void* grad_qkv;
-  Patch<D, kWarps>& patch;
+  Patch<D>& patch;
   int head;
 
   struct Keys {
@@ -79,10 +78,10 @@ struct Differentiator {
 #pragma unroll 2
     for (int i = threadIdx.x; i < count; i += kThreads) {
       const int row = row_at(op, queries.begin + i, queries.end);
-      const auto grad = Words<D>::load(upstream.grad, int64_t{row} * op.heads + head, row >= 0);
+      const auto grad = Words<D>::load(op, upstream.grad, row, int64_t{row} * op.heads + head);
       const auto left = widen<T>(grad);
       const auto right =
-          widen<T>(Words<D>::load(upstream.attended, int64_t{row} * op.heads + head, row >= 0));
+          widen<T>(Words<D>::load(op, upstream.attended, row, int64_t{row} * op.heads + head));
       const int64_t slot = int64_t{head} * op.rows + queries.begin + i;
       patch.pairs[i / 2][i % 2] = row >= 0 ? upstream.log_sums[slot] : INFINITY;
       load_part<T, D>(op, row, kQuery, head).stage(patch.queries[i]);
@@ -160,12 +159,13 @@ struct Differentiator {
     }
   }
 
-  __device__ __forceinline__ void write(Pack<float, D> values, int row, Part part, bool adds) const {
+  __device__ __forceinline__ void write(Pack<float, D> values, int row, Part part,
+                                        bool adds) const {
     if (row < 0) return;
     if (part != kValue) undo_scores(values, op, row);
     const int64_t place = head_in_qkv(op, row, part, head);
     if (adds) {
-      const auto earlier = widen<T>(Words<D>::load(grad_qkv, place, true));
+      const auto earlier = widen<T>(Words<D>::load(op, grad_qkv, row, place));
 #pragma unroll
       for (int i = 0; i < D; ++i) values[i] += earlier[i];
     }
@@ -212,31 +212,20 @@ struct Differentiator {
 
 // A cloud's last, short patch goes to the block of the patch whose keys it borrows. Blocks run from
 // the last to the first, so that the grid doesn't end on one of those.
-template <typename T, int D, int kWarps, int kStrips>
-__global__ void __launch_bounds__(kWarps* kWarp, 1)
+template <typename T, int D>
+__global__ void __launch_bounds__(kThreads, 1)
     differentiate_patches(const __grid_constant__ PatchAttention op,
                           const __grid_constant__ PatchAttentionUpstream upstream, void* grad_qkv) {
   const Share share = find_share(op, gridDim.x - 1 - blockIdx.x, kLongest);
   Span queries = share.patch;
   const int count = queries.end - queries.begin;
   if (count <= 0 || (count < op.patch_size && queries.begin > share.cloud.begin)) return;
-  const Differentiator<T, D, kWarps, kStrips> block{
-      op, upstream, grad_qkv, *dynamic_shared<Patch<D, kWarps>>(), share.head};
+  const Differentiator<T, D> block{op, upstream, grad_qkv, *dynamic_shared<Patch<D>>(), share.head};
 #pragma unroll 1
   do {
     block.run(queries, max(share.cloud.begin, queries.end - op.patch_size));
     queries = {queries.end, share.cloud.end};
   } while (queries.begin < queries.end && queries.end - queries.begin < op.patch_size);
-}
-
-template <typename T, int D, int kWarps, int kStrips>
-bool try_with(const PatchAttention& op, PatchAttentionUpstream upstream, void* grad_qkv,
-              CudaRuntime& runtime) {
-  constexpr int kBytes = sizeof(Patch<D, kWarps>);
-  if (kBytes > max_shared_bytes()) return false;
-  launch(differentiate_patches<T, D, kWarps, kStrips>,
-         {count_blocks(op, kLongest), kWarps * kWarp, kBytes}, runtime, op, upstream, grad_qkv);
-  return true;
 }
 
 }  // namespace
@@ -246,11 +235,11 @@ bool differentiate_whole_patches(const PatchAttention& op, PatchAttentionUpstrea
   // Shorter patches would leave most warps without keys.
   if (op.patch_size > kLongest || op.patch_size <= kTile) return false;
   bool is_done = false;
-  const int v = getenv("LZ_A") ? atoi(getenv("LZ_A")) : 0;  // TUNE
-  if (v == 2) return false;  // TUNE
   dispatch_head(op, [&]<typename T, int D>() {
-    if (v == 1) { is_done = try_with<T, D, 16, 2>(op, upstream, grad_qkv, runtime); return; }  // TUNE
-    is_done = try_with<T, D, 8, 4>(op, upstream, grad_qkv, runtime);
+    if (sizeof(Patch<D>) > static_cast<size_t>(max_shared_bytes())) return;
+    const Grid grid{count_blocks(op, kLongest), kThreads, sizeof(Patch<D>)};
+    launch(differentiate_patches<T, D>, grid, runtime, op, upstream, grad_qkv);
+    is_done = true;
   });
   return is_done;
 }
