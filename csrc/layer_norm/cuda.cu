@@ -1,6 +1,7 @@
 // A group of 4 to 32 lanes holds a row in registers, so each array is read once, and the backward
-// pass finds the mean and variance again instead of storing them. Blocks stride over the rows,
-// and its own leave partial sums for the parameters, which a second kernel adds in a fixed order.
+// pass finds the mean and variance again instead of storing them. Blocks stride over the rows. In
+// that pass they leave partial sums for the parameters, which a second kernel adds in a fixed
+// order.
 #include "common/column_sums.cuh"
 #include "common/rows.cuh"
 #include "layer_norm/layer_norm.h"

@@ -40,10 +40,12 @@ class Layer {
     return result;
   }
 
-  std::pair<Tensor, Tensor> grad_parameters(const void* rows, const void* grads) const {
+  std::pair<Tensor, Tensor> grad_parameters(const void* rows, const void* grads,
+                                            const void* scale = nullptr) const {
     Tensor weight = call_.empty({there.out_channels, there.channels}, ScalarType::Float);
     Tensor bias = call_.empty({there.out_channels}, ScalarType::Float);
-    differentiate(there, ParameterGradient{rows, grads, output<float>(weight), output<float>(bias)},
+    differentiate(there,
+                  ParameterGradient{rows, grads, scale, output<float>(weight), output<float>(bias)},
                   call_);
     return {weight, bias};
   }
@@ -101,17 +103,20 @@ Tensor feed_forward(Tensor rows, Tensor first, Tensor first_bias, Tensor second,
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> feed_back(Tensor grad, Tensor rows, Tensor first,
-                                                             Tensor first_bias, Tensor second) {
+                                                             Tensor first_bias, Tensor second,
+                                                             Optional scale) {
   Call call(rows);
   const Layer expand(call, rows, first, first_bias), contract(call, rows, second, std::nullopt);
   require_pair(expand, contract);
   const void *inputs = expand.input(rows), *grads = contract.like_output(grad);
+  const void* scales = call.input(scale, rows.scalar_type(), {rows.size(0)});
   Tensor hidden = expand.new_output(), grad_hidden = expand.new_output();
   differentiate(expand.there,
-                GeluGradient{expand.forward(inputs), contract.backward(grads), output(hidden),
-                             output(grad_hidden)},
+                GeluGradient{expand.forward(inputs), contract.backward(grads), scales,
+                             output(hidden), output(grad_hidden)},
                 call);
-  const auto [grad_second, grad_second_bias] = contract.grad_parameters(output(hidden), grads);
+  const auto [grad_second, grad_second_bias] =
+      contract.grad_parameters(output(hidden), grads, scales);
   const auto [grad_first, grad_first_bias] = expand.grad_parameters(inputs, output(grad_hidden));
   return {expand.grad_rows(output(grad_hidden), true), grad_first, grad_first_bias, grad_second,
           grad_second_bias};

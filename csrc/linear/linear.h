@@ -33,15 +33,18 @@ struct Linear {
   void* out;
 };
 
-// activated = GELU(hidden), and grad_hidden = GELU'(hidden) * upstream, from two products.
+// activated = scale * GELU(hidden), and grad_hidden = scale * GELU'(hidden) * upstream, from two
+// products.
 struct GeluGradient {
   Factors hidden, upstream;
+  const void* scale;  // (R,), or null for ones
   void *activated, *grad_hidden;
 };
 
 // Sums in a fixed order, so results repeat.
 struct ParameterGradient {
   const void *rows, *grads;  // (R, C) and (R, N)
+  const void* scale;         // (R,), or null: weighs the rows for the bias alone
   float *weight, *bias;      // (N, C) and (N,)
 };
 

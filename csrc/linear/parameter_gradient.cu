@@ -10,6 +10,7 @@ constexpr int kStageRows = kDepth<Half>, kPanelPieces = kStageRows * kLinePieces
 struct Splitting {
   Sizing sizing;
   Operand rows, grads;
+  const void* scale;
   int column_tiles, tiles, splits;
   int width, size;  // of a partial sum: N lines of `width`, then the bias's
   float* partials;
@@ -63,11 +64,21 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
       commit_copies();
     };
 
+    T scales[Left::kCount];  // fetched a step early
+    const auto fetch_scales = [&](int step) {
+#pragma unroll
+      for (int i = 0; i < Left::kCount; ++i) {
+        const int row = split * kStageRows + step * stride + Left::line() + i * Left::kApart;
+        scales[i] = job.scale && row < rows ? static_cast<const T*>(job.scale)[row] : T(1.f);
+      }
+    };
+
     Engine engine;
     Pack<float, 8> totals = {};
 #pragma unroll 1
     for (int step = 0; step < Engine::kAhead; ++step) fill(step);
     int step = 0;
+    fetch_scales(0);
 #pragma unroll 1
     do {
       await_copies<Engine::kAhead - 1>();
@@ -79,8 +90,9 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
         for (int i = 0; i < 8 * Left::kCount; i += 8) {
           const auto grads = load_pack<8>(reinterpret_cast<const T*>(own + i * Left::kApart));
 #pragma unroll
-          for (int j = 0; j < 8; ++j) totals[j] += float(grads[j]);
+          for (int j = 0; j < 8; ++j) totals[j] += float(scales[i / 8]) * float(grads[j]);
         }
+        if (job.scale) fetch_scales(step + 1);
       });
     } while (++step < steps);
     engine.finish();
@@ -141,7 +153,7 @@ __global__ void add_splits(const Splitting job, float* weight, float* bias) {
 template <typename Engine>
 void correlate_with(const Sizing& sizing, const ParameterGradient& result, CudaRuntime& runtime) {
   Splitting job{sizing, Operand::of(result.rows, sizing, sizing.channels, runtime),
-                Operand::of(result.grads, sizing, sizing.out_channels, runtime)};
+                Operand::of(result.grads, sizing, sizing.out_channels, runtime), result.scale};
   job.column_tiles = ceil_div(sizing.channels, Engine::kColumns);
   job.tiles = ceil_div(sizing.out_channels, Engine::kRows) * job.column_tiles;
   // One wave of blocks, if that leaves each several stages.

@@ -127,6 +127,10 @@ struct Share {
     return row(line) < rows ? width - channel(run) : 0;
   }
 
+  __device__ float scale(const void* scales, int line) const {
+    return scales && row(line) < rows ? float(static_cast<const T*>(scales)[row(line)]) : 1;
+  }
+
   static __device__ float sum(const Engine& engine, int line, int run, int i) {
     return engine.sums[line / 2][run * 16 + i / 2 * 4 + line % 2 * 2 + i % 2];
   }
@@ -208,8 +212,7 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
 #pragma unroll
         for (int line = 0; line < Own::kLines && ending.residual; ++line) {
           residual[line] = own.load(ending.residual, line, run);
-          const bool is_scaled = ending.scale && own.row(line) < own.rows;
-          scale[line] = is_scaled ? float(static_cast<const T*>(ending.scale)[own.row(line)]) : 1;
+          scale[line] = own.scale(ending.scale, line);
         }
 #pragma unroll
         for (int line = 0; line < Own::kLines; ++line) {
@@ -237,17 +240,20 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
 
 template <typename Engine>
 __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
-    differentiate_tiles(const __grid_constant__ Products<2> job, void* activated,
-                        void* grad_hidden) {
+    differentiate_tiles(const __grid_constant__ Products<2> job, const void* scales,
+                        void* activated, void* grad_hidden) {
   if constexpr (Engine::is_built()) {
     using Own = Share<Engine>;
     Feeder<Engine, 2> feeder{job};
     feeder.start();
     for (int tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
       __half2 slopes[Own::kRuns][Own::kLines][kRun / 2];
+      const Own own(job, tile);
+      float scale[Own::kLines];
+#pragma unroll
+      for (int line = 0; line < Own::kLines; ++line) scale[line] = own.scale(scales, line);
       Engine hidden;
       feeder.multiply(hidden);
-      const Own own(job, tile);
 #pragma unroll
       for (int run = 0; run < Own::kRuns; ++run) {
         const auto bias = own.bias(job.bias, run);
@@ -258,7 +264,8 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
           for (int i = 0; i < kRun; ++i) {
             const float x = Own::sum(hidden, line, run, i) + bias[i];
             const Normal normal(x);
-            values[i] = x * normal.below, slope[i] = fmaf(x, normal.density, normal.below);
+            values[i] = scale[line] * x * normal.below;
+            slope[i] = scale[line] * fmaf(x, normal.density, normal.below);
             if (i % 2) slopes[run][line][i / 2] = __floats2half2_rn(slope[i - 1], slope[i]);
           }
           own.store(activated, line, run, values);
@@ -324,7 +331,7 @@ void linear(const Sizing& sizing, const Linear& job, CudaRuntime& runtime) {
 void differentiate(const Sizing& sizing, const GeluGradient& job, CudaRuntime& runtime) {
   const auto with = [&]<typename Engine>() {
     run_products<Engine, 2>(differentiate_tiles<Engine>, sizing, {job.hidden, job.upstream},
-                            runtime, job.activated, job.grad_hidden);
+                            runtime, job.scale, job.activated, job.grad_hidden);
   };
   dispatch_halves(sizing.dtype, [&]<typename T>(bool is_hopper) {
     if (!is_hopper) return with.template operator()<WarpEngine<T, 128, 64, false, false>>();

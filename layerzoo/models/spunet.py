@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from layerzoo.models.voxel_model import VoxelModel, batch_norm, per_level, stem_channels
-from layerzoo.nn import InverseConv, SparseConv, SparseTensor, SubmanifoldConv
+from layerzoo.nn import SparseConv, SparseTensor, SubmanifoldConv
+from layerzoo.nn._lean_layers import LeanInverseConv, LinearNorm, Stem
 from layerzoo.nn._residual_pair import residual_pair
 from layerzoo.nn._row_layers import RowLinear
 from layerzoo.ops._checks import as_counts
 
 
-def _convolution(before: int, after: int, size: int = 3) -> SubmanifoldConv:
-    return SubmanifoldConv(before, after, size, bias=False, norm=batch_norm(after))
+def _convolution(before: int, after: int) -> SubmanifoldConv:
+    return SubmanifoldConv(before, after, bias=False, norm=batch_norm(after))
 
 
 class ResidualBlock(nn.Module):
@@ -21,12 +22,15 @@ class ResidualBlock(nn.Module):
         super().__init__()
         self.first = _convolution(before, after)
         self.second = _convolution(after, after)
-        self.shortcut = nn.Sequential()
+        self.shortcut = None
         if before != after:
-            self.shortcut.extend([RowLinear(before, after, bias=False), batch_norm(after, None)])
+            self.shortcut = LinearNorm(
+                RowLinear(before, after, bias=False), batch_norm(after, None)
+            )
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return residual_pair(self.first, self.second, x, self.shortcut(x.features))
+        residual = x.features if self.shortcut is None else self.shortcut(x.features)
+        return residual_pair(self.first, self.second, x, residual)
 
 
 def _blocks(before: int, width: int, depth: int) -> nn.Sequential:
@@ -46,7 +50,7 @@ class DownStage(nn.Module):
 class UpStage(nn.Module):
     def __init__(self, before: int, skipped: int, width: int, depth: int) -> None:
         super().__init__()
-        self.up = InverseConv(before, width, 2, 2, bias=False, norm=batch_norm(width))
+        self.up = LeanInverseConv(before, width, 2, 2, bias=False, norm=batch_norm(width))
         self.blocks = _blocks(width + skipped, width, depth)
 
     def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
@@ -57,7 +61,7 @@ class UpStage(nn.Module):
 class SpUNetEncoder(nn.Module):
     def __init__(self, in_channels: int, widths: Sequence[int], depths: Sequence[int]) -> None:
         super().__init__()
-        self.stem = _convolution(in_channels, widths[0], 5)
+        self.stem = Stem(in_channels, widths[0], 5, bias=False, norm=batch_norm(widths[0]))
         self.stages = nn.ModuleList(map(DownStage, widths, widths[1:], depths))
 
     def forward(self, x: SparseTensor) -> list[SparseTensor]:

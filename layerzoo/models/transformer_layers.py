@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from layerzoo.models.voxel_model import batch_norm
 from layerzoo.nn import PatchAttention, SparseTensor, SubmanifoldConv
+from layerzoo.nn._attention_block import attention_block
+from layerzoo.nn._conv_block import conv_block
+from layerzoo.nn._lean_layers import Stem
 from layerzoo.nn._row_layers import FeedForward, RowLinear, RowNorm
 from layerzoo.ops._checks import as_count, as_number
 from layerzoo.reference.serialize import CURVES
@@ -15,8 +18,7 @@ from layerzoo.reference.serialize import CURVES
 
 def ways_down(in_channels: int, widths: Sequence[int]) -> nn.ModuleList:
     """What leads to each level: the stem, then a pooling for each of the others."""
-    norm = batch_norm(widths[0], "gelu")
-    stem = SubmanifoldConv(in_channels, widths[0], 5, bias=False, norm=norm)
+    stem = Stem(in_channels, widths[0], 5, bias=False, norm=batch_norm(widths[0], "gelu"))
     return nn.ModuleList([stem, *map(GridPool, widths, widths[1:])])
 
 
@@ -30,8 +32,8 @@ class ConvBlock(nn.Module):
         self.norm = RowNorm(channels)
 
     def forward(self, x: SparseTensor, residual: Tensor | None = None) -> SparseTensor:
-        branch = self.linear(self.conv(x).features)
-        return x.with_features(self.norm(branch, x.features if residual is None else residual))
+        residual = x.features if residual is None else residual
+        return x.with_features(conv_block(self.conv, self.linear, self.norm, x, residual))
 
 
 class AttentionBlock(nn.Module):
@@ -50,13 +52,12 @@ class AttentionBlock(nn.Module):
     def forward(
         self, rows: Tensor, order: Tensor, offsets: Tensor, coords: Tensor | None = None
     ) -> Tensor:
-        attended = self.attention(self.attention_norm(rows), order, offsets, coords)
-        scales: Sequence[Tensor | None] = None, None
+        scales: tuple[Tensor | None, ...] = None, None
         if self.training and self.drop:
             kept = rows.new_empty(2, rows.shape[0]).bernoulli_(1 - self.drop)
             scales = kept.div_(1 - self.drop).unbind()
-        rows, normed = self.mlp_norm.of_sum(rows, attended, scales[0])
-        return self.mlp(normed, rows, scales[1])
+        layers = self.attention_norm, self.attention, self.mlp_norm, self.mlp
+        return attention_block(layers, rows, (order, offsets, coords), scales)
 
     def extra_repr(self) -> str:
         return f"drop={self.drop:.3f}"

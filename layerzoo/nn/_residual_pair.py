@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from layerzoo.nn._fusing import BATCH_NORMS, is_stock, kernel_activation
+from layerzoo.nn._nodes import composed_gradients, direct_apply, is_eager, needs_composed_gradient
 from layerzoo.nn._statistics import kernel_running
 from layerzoo.nn.batch_norm_act import BatchNormAct
 from layerzoo.nn.sparse_conv import SubmanifoldConv
@@ -18,7 +19,6 @@ from layerzoo.nn.sparse_tensor import SparseTensor
 from layerzoo.ops import _batch_norm_act as steps
 from layerzoo.ops import convolve
 from layerzoo.ops._checks import wide_type
-from layerzoo.ops._transforms import is_transformed
 from layerzoo.ops.neighbor_table import NeighborTable
 
 # Inside the node no gradient is recorded, and the arguments are known to fit.
@@ -41,7 +41,7 @@ def residual_pair(
     first: SubmanifoldConv, second: SubmanifoldConv, x: SparseTensor, residual: Tensor
 ) -> SparseTensor:
     """`second(first(x), residual)`, which is also what runs wherever the node can't."""
-    if not torch.compiler.is_compiling() and not is_transformed() and not torch._C._is_tracing():
+    if is_eager():
         features = x.features
         one, two = _unit_of(first, features.dtype), _unit_of(second, features.dtype)
         if one and two and _fits(one, two, features, residual) and _share_a_table(first, second, x):
@@ -125,11 +125,7 @@ class _ResidualPair(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if (
-            torch.is_grad_enabled()
-            or is_transformed()
-            or torch._C._functorch.is_legacy_batchedtensor(grad)
-        ):
+        if needs_composed_gradient(grad):
             return None, *_composed_gradients(ctx, grad)
         table, settings, last_settings, is_identity, tf32 = ctx.call
         x, *parameters, sums, moments, last, last_moments, out = ctx.saved_tensors
@@ -155,24 +151,22 @@ class _ResidualPair(torch.autograd.Function):
         return None, *to_inputs, to_weight, *to_affine, to_last_weight, *to_last_affine
 
 
-_apply = super(torch.autograd.Function, _ResidualPair).apply  # less its care for transforms
+_apply = direct_apply(_ResidualPair)
 
 
 def _composed_gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """Runs the pair again with ops that have derivatives, and that move no running statistics."""
     table, settings, (eps, slope, _), _, tf32 = ctx.call
     *inputs, _, moments, _, last_moments, out = ctx.saved_tensors
-    is_recorded, route = torch.is_grad_enabled(), (*table._prepare(True, False, False), False, tf32)
+    route = *table._prepare(True, False, False), False, tf32
     gated = grad.where(out > 0, grad * slope)
-    with torch.enable_grad():
-        # As views, so that a weight that also made the input gets only this pair's share.
-        x, *parameters = leaves = [tensor.view_as(tensor) for tensor in inputs]
+
+    def formula(x: Tensor, *parameters: Tensor) -> Tensor:
         sums = convolve._convolve(x, parameters[0], None, *route)
         middle = steps.apply(sums, None, None, *parameters[1:3], moments, None, None, *settings, "")
         last = convolve._convolve(middle, parameters[3], None, *route)
         norm = *parameters[4:], last_moments, None, None, eps, 1.0, False, ""
-        last = steps.apply(last, None, None, *norm)
-    wanted = [leaf for leaf in leaves if leaf.requires_grad]
-    found = iter(torch.autograd.grad(last, wanted, gated, create_graph=is_recorded))
-    to_x, *to_parameters = (next(found) if leaf.requires_grad else None for leaf in leaves)
+        return steps.apply(last, None, None, *norm)
+
+    to_x, *to_parameters = composed_gradients(formula, inputs, gated)
     return [to_x, gated, *to_parameters]

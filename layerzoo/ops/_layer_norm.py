@@ -17,7 +17,7 @@ def layer_norm_add(
     rows: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float
 ) -> Tensor:
     """LayerNorm(rows) + residual, in the type of the rows."""
-    if not _has_kernel(rows):
+    if not has_kernel(rows):
         return reference.layer_norm_add(rows, residual, weight, bias, eps)
     residual = None if residual is None else residual.to(rows.dtype)
     return _norm_add(rows, residual, weight.float(), bias.float(), eps)
@@ -27,12 +27,12 @@ def add_layer_norm(
     rows: Tensor, branch: Tensor, scale: Tensor | None, weight: Tensor, bias: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """rows + scale * branch, and its LayerNorm. `scale` is (R,) constants in the rows' type."""
-    if not _has_kernel(rows):
+    if not has_kernel(rows):
         return reference.add_layer_norm(rows, branch, scale, weight, bias, eps)
     return _add_norm(rows, branch.to(rows.dtype), scale, weight.float(), bias.float(), eps)
 
 
-def _has_kernel(rows: Tensor) -> bool:
+def has_kernel(rows: Tensor) -> bool:
     channels = rows.shape[1]
     return rows.is_cuda and rows.dtype != torch.float64 and channels % 4 == 0 and channels <= 512
 

@@ -18,7 +18,7 @@ _HALF_TYPES = torch.float16, torch.bfloat16
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return (_linear if _has_kernel(rows, weight) else reference.linear)(rows, weight, bias)
+    return (_linear if has_kernel(rows, weight) else reference.linear)(rows, weight, bias)
 
 
 def feed_forward(rows: Tensor, *rest: Any) -> Tensor:
@@ -27,7 +27,7 @@ def feed_forward(rows: Tensor, *rest: Any) -> Tensor:
     The hidden rows would be half of a transformer block's memory, so the gradient makes them anew.
     `scale` is (R,) constants, or None.
     """
-    if _has_kernel(rows, rest[0]) and rows.shape[1] % 4 == 0:
+    if has_kernel(rows, rest[0]) and rows.shape[1] % 4 == 0:
         return _feed_forward(rows, *rest)
     return (reference.feed_forward if _is_traced() else _FeedForwardByTorch.apply)(rows, *rest)
 
@@ -37,7 +37,7 @@ def _is_traced() -> bool:
     return torch.compiler.is_compiling() or is_transformed()
 
 
-def _has_kernel(rows: Tensor, weight: Tensor) -> bool:
+def has_kernel(rows: Tensor, weight: Tensor) -> bool:
     return (
         rows.is_cuda
         and rows.dtype in _HALF_TYPES
@@ -69,8 +69,7 @@ def _save_feed_forward(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None)
 
 
 def _feed_back(gradient: Callable[..., Any], ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    *inputs, scale = ctx.saved_tensors
-    return *gradient(grad if scale is None else grad * scale[:, None], *inputs), grad, None
+    return *gradient(grad, *ctx.saved_tensors), grad, None
 
 
 def _backward_feed_forward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -122,10 +121,11 @@ _feed_forward = define(
     setup_context=_save_feed_forward,
 )
 _feed_forward_gradient = define(
-    f"_feed_forward_backward(Tensor grad, {_LAYERS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"_feed_forward_backward(Tensor grad, {_LAYERS}, Tensor? scale) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     library="linear",
     reference=reference.feed_forward_backward,
-    fake=lambda grad, rows, first, _, second: (
+    fake=lambda grad, rows, first, _, second, scale: (
         rows.new_empty(rows.shape),
         *_fake_parameters(first),
         *_fake_parameters(second),

@@ -31,9 +31,15 @@ def feed_forward(
 
 
 def feed_forward_backward(
-    grad: Tensor, rows: Tensor, first: Tensor, first_bias: Tensor, second: Tensor
+    grad: Tensor,
+    rows: Tensor,
+    first: Tensor,
+    first_bias: Tensor,
+    second: Tensor,
+    scale: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    """For the rows and the four parameters, from the gradient of the branch."""
+    """For the rows and the four parameters."""
+    grad = grad if scale is None else grad * scale[:, None]
     hidden = linear(rows, first, first_bias)
     upstream, *of_second = linear_backward(grad, F.gelu(hidden), second, True)
     grad_hidden = torch.ops.aten.gelu_backward(upstream, hidden)
