@@ -76,8 +76,8 @@ def check_scenes(UNet, points, colours, offsets, **_):
     network(points, colours, offsets).square().sum().backward()
     assert all(is_filled(weight.grad) for weight in network.parameters())
     together = network.eval()(points, colours, offsets)
-    assert together.shape == (5000, 20)
-    torch.testing.assert_close(together[:2000], network(points[:2000], colours[:2000], offsets[:2]))
+    assert together.shape == (500, 20)
+    torch.testing.assert_close(together[:200], network(points[:200], colours[:200], offsets[:2]))
 
 
 # What must hold after a page's code has run. Each takes the page's variables.

@@ -87,7 +87,7 @@ _apply = direct_apply(_AttentionBlock)
 def _formula(call: Any) -> Any:
     heads, (order, offsets, coords, size, base), scales, eps, second_eps = call
 
-    def formula(rows: Tensor, *parameters: Tensor) -> Tensor:
+    def formula(rows: Tensor, *parameters: Any) -> Tensor:
         normed = layer_norm_add(rows, None, *parameters[:2], eps)
         qkv = linear(normed, *parameters[2:4]).view(-1, 3, *heads)
         attended = patch_attention(

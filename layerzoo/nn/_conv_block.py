@@ -55,7 +55,7 @@ class _ConvBlock(torch.autograd.Function):
         prepared = table._prepare(True, False, True)
         if needs_composed_gradient(grad):
 
-            def formula(rows: Tensor, *parameters: Tensor) -> Tensor:
+            def formula(rows: Tensor, *parameters: Any) -> Tensor:
                 sums = convolve._convolve(rows, *parameters[:2], *prepared, False, False)
                 return layer_norm_add(linear(sums, *parameters[2:4]), None, *parameters[4:], eps)
 

@@ -26,7 +26,7 @@ def parameters_for(rows: Tensor, layers: Sequence[Any], classes: Sequence[type])
     """Each layer's weight and bias, if a node may train them on these rows; else none."""
     if not is_eager() or not torch.is_grad_enabled():
         return []
-    found = []
+    found: list[Tensor] = []
     for layer, wanted in zip(layers, classes, strict=True):
         if not is_stock(layer, wanted):
             return []

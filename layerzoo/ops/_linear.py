@@ -60,8 +60,9 @@ def _backward_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     needs_rows, _, needs_bias = ctx.needs_input_grad
     # Under create_graph=True autograd must see the formula, to differentiate it again.
     gradient = reference.linear_backward if torch.is_grad_enabled() else _linear_gradient
-    rows, weight, bias = gradient(grad, *ctx.saved_tensors, needs_rows)
-    return rows if needs_rows else None, weight, bias if needs_bias else None
+    rows, weight = ctx.saved_tensors
+    to_rows, to_weight, to_bias = gradient(grad, rows, weight, needs_rows)
+    return to_rows if needs_rows else None, to_weight, to_bias if needs_bias else None
 
 
 def _save_feed_forward(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
