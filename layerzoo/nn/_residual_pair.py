@@ -49,9 +49,9 @@ def residual_pair(
             if table._mirrored and one.training and two.training:
                 call = table, one, two, residual is features
                 out = _apply(call, features, residual, *one.parameters, *two.parameters)
-                return SparseTensor(out, x.grid)
+                return SparseTensor._of(out, x.grid)
             if not (one.training or two.training or torch.is_grad_enabled()):
-                return SparseTensor(_infer(table, one, two, features, residual), x.grid)
+                return SparseTensor._of(_infer(table, one, two, features, residual), x.grid)
     return second(first(x), residual)
 
 

@@ -11,6 +11,8 @@ from layerzoo.ops.neighbor_table import NeighborTable
 from layerzoo.ops.voxel_neighbors import Window, checked_coords, make_window, own_table
 from layerzoo.ops.voxelize import Voxels
 
+_HALVING = {axes: make_window(axes, 2, 2, 0, 1) for axes in (1, 2, 3)}
+
 
 class VoxelGrid:
     """The occupied cells of a packed batch. It builds each table once, for all layers that ask.
@@ -45,7 +47,7 @@ class VoxelGrid:
         grid.voxels = voxels
         if voxels.coarser is not None:
             grid.coarser = cls.of(voxels.coarser)
-            grid._outputs[make_window(grid.coords.shape[1], 2, 2, 0, 1), False] = grid.coarser
+            grid._outputs[_HALVING[grid.coords.shape[1]], False] = grid.coarser
         return grid
 
     @classmethod
@@ -99,6 +101,13 @@ class SparseTensor:
             raise TypeError(f"grid must be a VoxelGrid, got {type(self.grid).__name__}")
         check_floats("features", self.features, self.grid.coords.shape[0], "C")
         check_same_device(grid=self.grid.coords, features=self.features)
+
+    @classmethod
+    def _of(cls, features: Tensor, grid: VoxelGrid) -> "SparseTensor":
+        """Of a kernel's result in eager mode, which needs no checks."""
+        x = object.__new__(cls)
+        x.__dict__.update(features=features, grid=grid)
+        return x
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features on the same grid."""
