@@ -26,7 +26,23 @@ constexpr int kGroups = (D + 7) / 8;
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])     \
       : "r"(a0[0]), "r"(a0[1]), "r"(a1[0]), "r"(a1[1]), "r"(b0), "r"(b1))
 
-// sum += (16 x 8) (8 x 8). The host refuses the GPUs that lack the instruction.
+#if __CUDA_ARCH__ >= 750 && __CUDA_ARCH__ < 800
+// Code for Turing, which may run on a later card too, has no instruction for bfloat16.
+static __device__ __noinline__ float4 multiply_by_lanes(uint32_t top, uint32_t bottom, uint32_t b) {
+  const int lane = threadIdx.x % kWarp;
+  float sums[4] = {};
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const uint32_t left = __shfl_sync(kAllLanes, i / 2 % 2 ? bottom : top, lane / 4 * 4 + i / 4);
+    const uint32_t right = __shfl_sync(kAllLanes, b, (lane % 4 * 2 + i % 2) * 4 + i / 4);
+    const float2 row = unpack_pair<BFloat16>(left), column = unpack_pair<BFloat16>(right);
+    sums[i % 4] += row.x * column.x + row.y * column.y;
+  }
+  return {sums[0], sums[1], sums[2], sums[3]};
+}
+#endif
+
+// sum += (16 x 8) (8 x 8). The host refuses the GPUs that lack tensor cores for T.
 template <typename T>
 __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[2], uint32_t b) {
   if constexpr (std::is_same_v<T, Half>) {
@@ -36,6 +52,9 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[2], uin
   } else {
 #if __CUDA_ARCH__ >= 800
     LZ_MMA_8("bf16");
+#elif __CUDA_ARCH__ >= 750
+    const float4 product = multiply_by_lanes(a[0], a[1], b);
+    sum[0] += product.x, sum[1] += product.y, sum[2] += product.z, sum[3] += product.w;
 #endif
   }
 }

@@ -43,13 +43,23 @@ def has_kernel(rows: Tensor, weight: Tensor) -> bool:
         and rows.dtype in _HALF_TYPES
         and weight.dtype == torch.float32
         and not _is_traced()
-        and _is_ampere_to_hopper(rows.get_device())
+        and _runs_ampere_to_hopper(rows.get_device())
     )
 
 
 @functools.cache
-def _is_ampere_to_hopper(device: int) -> bool:
-    return torch.cuda.get_device_capability(device)[0] in (8, 9)
+def _runs_ampere_to_hopper(device: int) -> bool:
+    """Such a card may also be running code for an older one, which only the library can tell."""
+    if torch.cuda.get_device_capability(device)[0] not in (8, 9):
+        return False
+    weight = torch.empty(8, 8, dtype=torch.float32, device=torch.device("cuda", device))
+    try:
+        _linear(weight[:0].half(), weight, None)
+    except RuntimeError as error:
+        if "needs code for sm_80" in str(error):
+            return False
+        raise
+    return True
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

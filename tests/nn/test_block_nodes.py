@@ -14,6 +14,9 @@ from layerzoo.reference import layer_norm, linear, patch_attention
 def dtype(device, monkeypatch):
     """The nodes need a GPU's kernels, for which their references stand in on the CPU."""
     if device.type == "cuda":
+        weight = torch.ones(8, 8, device=device)
+        if not kernels.serve(weight.half(), weight):
+            pytest.skip("the linear maps have no kernels for this card")
         return torch.float16
     for module in (layer_norm, linear, patch_attention):
         for name, function in vars(module).items():
