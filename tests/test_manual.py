@@ -120,6 +120,7 @@ def test_the_training_page(tmp_path):
     assert model(torch.rand(3, 40, 3)).shape == (3, 2)
 
 
+@pytest.mark.slow
 def test_from_a_folder_of_scans_to_labelled_output(tmp_path):
     page = "docs/own-data.md"
     write_villages(tmp_path / "survey", train=1, test=1)

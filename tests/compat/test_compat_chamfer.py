@@ -29,6 +29,7 @@ def test_kaolin_chamfer_distance(device, w1, w2, squared):
     assert_same_with_gradients(chamfer_distance(a, b, w1, w2, squared), expected, a, b)
 
 
+@pytest.mark.slow
 def test_both_compile(device):
     module = chamfer_3DDist()
     assert_one_graph_for_any_size(

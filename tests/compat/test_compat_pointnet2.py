@@ -203,6 +203,7 @@ def network(device):
     return forward, make_inputs
 
 
+@pytest.mark.slow
 def test_a_network_compiles(device):
     with torch.backends.cudnn.flags(enabled=False):  # Its TF32 would hide small differences.
         assert_one_graph_for_any_size(*network(device))

@@ -235,6 +235,7 @@ def inputs(size, device):
     return x, y, torch.tensor([size, 9], device=device)
 
 
+@pytest.mark.slow
 def test_everything_compiles(device):
     assert_one_graph_for_any_size(everything, lambda size: inputs(size, device))
 

@@ -161,6 +161,7 @@ def test_clouds_give_distinct_finite_points_in_the_unit_sphere(count, distinct):
     assert np.abs(sample.mean(axis=0)).max() < 1e-6
 
 
+@pytest.mark.slow
 def test_the_command_learns_from_a_folder(root, tmp_path):
     make(root, "{name}", 20, [""])
     options = ["data=folder", f"data.cache_dir={tmp_path / 'cache'}", "data.num_points=32"]

@@ -91,6 +91,7 @@ def test_an_index_out_of_range_is_a_device_side_assertion():
     assert done.returncode != 0 and "index is out of range" in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("accelerator", "trainer"),
     [

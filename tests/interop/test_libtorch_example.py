@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 from layerzoo.ops import neighbor_fill, quadratic_loss
 
-pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")]
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import torch
 from support.cli import train
 from support.guide import ROOT, blocks
@@ -16,6 +17,7 @@ from layerzoo.interop import check_gradient
 from layerzoo.native.sources import CSRC
 
 
+@pytest.mark.slow
 def test_the_python_blocks_and_the_native_op(device, tmp_path):
     shutil.copytree(CSRC / "common", tmp_path / "csrc" / "common")
     (tmp_path / "csrc" / "cube").mkdir()
@@ -34,6 +36,7 @@ def test_the_python_blocks_and_the_native_op(device, tmp_path):
     subprocess.run(command, env=os.environ | hidden, check=True)
 
 
+@pytest.mark.slow
 def test_training_with_a_layer_a_loss_and_data_of_ones_own(device, tmp_path, monkeypatch):
     enter, command = map(shlex.split, blocks("sh")[0].splitlines())
     monkeypatch.chdir(ROOT / enter[1])

@@ -43,6 +43,7 @@ def saved_text(draw):
     return np.array(table), "label" if has_header else "column_4", content.encode(encoding)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(saved=saved_text(), name=st.sampled_from(["a.csv", "a.txt", "A.XYZ"]))
 def test_every_way_of_saving_gives_the_same_cloud(tmp_path, saved, name):

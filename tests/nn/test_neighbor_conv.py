@@ -31,6 +31,7 @@ def test_coincident_points_under_autocast(device):
     assert all(result.isfinite().all() for result in results)
 
 
+@pytest.mark.slow
 def test_compiles_with_its_gradients(device):
     layer, *inputs = sample(device)
     check.assert_compiles(layer, *inputs)

@@ -165,6 +165,7 @@ def test_single_points_empty_clouds_and_batches_without_labels_train(name, tmp_p
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run").values())
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_keys_that_help(villages, kitti, tmp_path, monkeypatch):
     def forward(*arguments, **options):
         raise torch.OutOfMemoryError("CUDA out of memory")

@@ -84,6 +84,7 @@ def test_evaluate_needs_only_the_checkpoint_and_a_test_folder(segmenter, village
     assert scores["iou"] == expected["iou"] and scores["loss"] == pytest.approx(expected["loss"])
 
 
+@pytest.mark.slow
 def test_the_default_model_trains_on_bare_coordinates_in_workers(villages, tmp_path):
     places = f"data.root={villages}", f"data.cache_dir={tmp_path / 'cache'}"
     bare = "data.features=[]", "data.heights=false", "data.num_workers=1", "model.widths=[8]"
@@ -92,6 +93,7 @@ def test_the_default_model_trains_on_bare_coordinates_in_workers(villages, tmp_p
     assert np.isfinite(result["test"]["loss"])
 
 
+@pytest.mark.slow
 def test_the_lidar_experiment_runs_as_it_is(villages, tmp_path):
     for split in ("train", "test"):
         cloud = io.read(villages / split / "0.laz")

@@ -11,6 +11,7 @@ from layerzoo.tasks.reconstruction import f_score
 TINY = ("experiment=autoencoder", *TINY_SHAPES, "model.widths=[8]", "model.embedding=16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["chamfer", "sinkhorn"])
 def test_an_autoencoder_learns(tmp_path, loss):
     options = (*TINY, f"loss={loss}", "model.num_points=48", "trainer.max_epochs=16")

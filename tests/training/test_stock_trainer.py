@@ -123,6 +123,7 @@ def test_a_model_can_add_a_loss_and_outputs():
     assert torch.equal(seen[0]["sizes"], POINTS.norm(dim=2))
 
 
+@pytest.mark.slow
 def test_lightnings_own_callbacks_tuner_and_profiler(tmp_path):
     splits = load_blobs(8)
     splits.val = splits.test

@@ -65,6 +65,7 @@ def test_plain_converts_what_weights_only_would_refuse():
         plain({"hook": lambda: None})
 
 
+@pytest.mark.slow
 def test_loading_needs_neither_lightning_nor_hydra(tmp_path):
     code = f"import layerzoo, sys; layerzoo.load_model({str(FORMAT_1)!r}); print(*sys.modules)"
     modules = finish(start("-c", code, cwd=tmp_path))[0].split()
@@ -153,6 +154,7 @@ def test_damaged_and_foreign_files_are_named(tmp_path):
     assert "don't fit the model" in refusal("evaluate", wider)
 
 
+@pytest.mark.slow
 def test_evaluation_on_other_data_matches_classes_by_name():
     def evaluate(names, *more):
         other = "--config-dir", CONFIGS, "data=blobs", f"data.names={names}", QUICK[0], *more

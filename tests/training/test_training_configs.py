@@ -101,6 +101,7 @@ def test_values_replace_and_interpolate():
     assert "noise" not in config["data"] and config["model"]["name"] == "é"
 
 
+@pytest.mark.slow
 def test_sweeps_expand_as_in_hydra():
     sweep = "-m", "seed=range(1,3)", "model.widths=[8,8],[16]", "data.root=/a,/b"
     *others, last = yaml.safe_load_all(run_cli("train", "--cfg", "job", *sweep).out)

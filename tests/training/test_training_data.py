@@ -138,6 +138,7 @@ def test_modelnet40_in_its_usual_layout(modelnet, tmp_path):
     assert train(tmp_path / "run", *data)["test"]["samples"] == 6
 
 
+@pytest.mark.slow
 def test_missing_or_damaged_modelnet40_is_explained(modelnet, tmp_path):
     def message(*overrides):
         return refusal("train", "data=modelnet40", f"output_dir={tmp_path / 'run'}", *overrides)

@@ -80,6 +80,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(tmp_path, monkeypatch, mi
     assert not list(tmp_path.glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_mistakes_with_the_default_model(tmp_path):
     command = "train", *QUICK, *TINY_SHAPES, f"output_dir={tmp_path}"
     assert "Did you mean layer.axis_channels?" in refusal(*command, "layer.axis_chanels=1")
@@ -123,6 +124,7 @@ def test_nan_ends_a_long_epoch_early(tmp_path, monkeypatch):
     assert len((tmp_path / "log0").read_text().splitlines()) == 50
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
     train(tmp_path, *TINY)
     before, fsync = weights(tmp_path), os.fsync

@@ -79,6 +79,7 @@ def test_lightnings_progress_bar_and_plugins(tmp_path):
     assert "cpu, bf16-mixed" in outcome.out and "Epoch 0: 100%" in outcome.out
 
 
+@pytest.mark.slow
 def test_a_plateau_and_an_average_resume_bit_for_bit(tmp_path):
     never_better = "scheduler=plateau", "scheduler.patience=0", "scheduler.threshold=100"
     run = *TINY, VAL, *never_better, "callbacks=ema", "monitor=val/mean_class_accuracy"
@@ -89,6 +90,7 @@ def test_a_plateau_and_an_average_resume_bit_for_bit(tmp_path):
     assert_same_weights(tmp_path / "whole", tmp_path / "cut")
 
 
+@pytest.mark.slow
 def test_the_average_is_what_is_tested_and_loaded(tmp_path):
     result = train(tmp_path, *TINY, "callbacks=[ema,lr_monitor]", "optimizer.lr=0.1")
     stored = torch.load(tmp_path / "checkpoints/last.ckpt")

@@ -27,6 +27,8 @@ NO_AUGMENTATION = "data.augment.jitter=0", "data.augment.shuffle=false"
 JOINT = *TINY, *NO_AUGMENTATION, "model.dropout=0", "optimizer=sgd", "trainer.max_epochs=2"
 PLAIN = *JOINT, "model.norm=false"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def one_rank(tmp_path_factory):

@@ -12,6 +12,7 @@ from layerzoo.checkpoint import read_checkpoint
 from layerzoo.data.shapes import load_shapes
 
 
+@pytest.mark.slow
 def test_default_run_learns_and_fills_its_folder(tmp_path, monkeypatch, pictures):
     monkeypatch.chdir(tmp_path)
     small = "data.train_size=320", "data.test_size=50", "data.num_points=64", "data.batch_size=16"
@@ -97,6 +98,7 @@ def test_validation_picks_the_checkpoint_that_is_tested(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data", ["data.val_fraction=0.25", "data.streamed=true data.num_workers=2"]
 )
@@ -117,6 +119,7 @@ def test_a_stopped_run_resumes_bit_for_bit(tmp_path, monkeypatch, data):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_be_extended(tmp_path):
     train(tmp_path / "whole", *TINY, "trainer.max_epochs=4")
     train(tmp_path / "same", *TINY, "trainer.max_epochs=2", "scheduler.epochs=4")
@@ -129,6 +132,7 @@ def test_a_finished_run_can_be_extended(tmp_path):
     assert "has done 4" in refusal("train", f"resume={tmp_path / 'same'}", "trainer.max_epochs=3")
 
 
+@pytest.mark.slow
 def test_a_run_cut_by_max_steps_goes_on_with_the_next_epoch(tmp_path):
     schedule = "scheduler=step", "scheduler.step_size=1", "scheduler.gamma=0.5", "optimizer.lr=0.04"
     train(tmp_path, *TINY, *schedule, "trainer.max_epochs=9", "trainer.max_steps=6")
@@ -138,6 +142,7 @@ def test_a_run_cut_by_max_steps_goes_on_with_the_next_epoch(tmp_path):
     assert rows == [(1, 4, 0.04), (2, 6, 0.02), (3, 10, 0.01), (4, 11, 0.005)]
 
 
+@pytest.mark.slow
 def test_a_run_is_never_overwritten(tmp_path):
     first = train(tmp_path, *TINY, "resume=auto")
     stored = {

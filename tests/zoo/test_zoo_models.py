@@ -96,6 +96,7 @@ def test_autocast_trains_every_parameter(device, model_class):
     )
 
 
+@pytest.mark.slow
 @models
 def test_a_model_compiles_as_one_graph(device, model_class):
     model, inputs = small(model_class, device)

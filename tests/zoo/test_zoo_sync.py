@@ -2,6 +2,7 @@
 
 import datetime
 
+import pytest
 import torch
 import torch.distributed as dist
 from support.plain_layers import as_plain
@@ -52,6 +53,7 @@ def compare_on_rank(rank, store, device):
     )
 
 
+@pytest.mark.slow
 def test_uneven_ranks_share_their_statistics(device, tmp_path):
     torch.multiprocessing.spawn(compare_on_rank, ((tmp_path / "store").as_uri(), device), nprocs=2)
 
