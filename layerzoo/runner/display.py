@@ -1,15 +1,20 @@
-"""What a person sees of a run: progress, a line for each epoch and the closing summary."""
+"""What a person sees of a run: its opening, progress, a line for each epoch and a summary."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from layerzoo.callbacks.curves import numbers
+from layerzoo.checkpoint import Description
+from layerzoo.runner.data_setup import Data
+from layerzoo.runner.run_folder import RunFolder
+from layerzoo.runner.trainer_setup import Rank
 
 _SECONDS_BETWEEN_FRAMES = 0.25
 
@@ -71,6 +76,33 @@ class Display(Callback):
             if time.monotonic() - self._drawn > _SECONDS_BETWEEN_FRAMES:
                 self._bar.update(task, description=note(), refresh=True)
                 self._drawn = time.monotonic()
+
+
+def opening(
+    description: Description, data: Data, task: LightningModule, rank: Rank, folder: RunFolder
+) -> str:
+    choices = description.config["choices"]
+    if description.loss and "MSE" in description.loss["_target_"]:
+        choices = {**choices, "loss": "mse"}
+    groups = ("data", "model", "layer", "loss", "optimizer")
+    chosen = " ".join(f"{group}={choices[group]}" for group in groups if choices.get(group))
+    splits = getattr(data.module, "splits", None)
+    parts = {"training": "train", "validation": "val", "test": "test"}
+    sets = {name: getattr(splits, part, None) for name, part in parts.items()}
+    sizes = ", ".join(
+        f"{len(part):,} {name}" for name, part in sets.items() if isinstance(part, Sized)
+    )
+    device = torch.cuda.get_device_name(rank.device) if rank.device.type == "cuda" else rank.device
+    return (
+        f"{type(task).__name__}: {chosen}\n"
+        f"{count_parameters(task):,} parameters; {sizes and f'{sizes} samples; '}"
+        f"{rank.world.size} × {device}, {rank.precision}\n"
+        f"Run folder: {folder.path}"
+    )
+
+
+def count_parameters(task: LightningModule) -> int:
+    return sum(parameter.numel() for parameter in getattr(task, "model", task).parameters())
 
 
 def epoch_line(trainer: Trainer, row: dict[str, float], shown: list[str]) -> str:

@@ -1,20 +1,36 @@
-"""`layerzoo evaluate`: the config under which a checkpoint is tested."""
+"""`layerzoo evaluate`: tests a checkpoint, on its own data or on other data."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from layerzoo import data as sources
 from layerzoo.checkpoint import read_checkpoint
 from layerzoo.checkpoint.components import is_trusted, untrusted
 from layerzoo.errors import UserError
+from layerzoo.runner.callback_setup import report_writers
 from layerzoo.runner.catalog import Catalog
 from layerzoo.runner.config import amend, composed, given_overrides, settle
+from layerzoo.runner.data_setup import load_data
+from layerzoo.runner.display import summary
 from layerzoo.runner.launch import launch
 from layerzoo.runner.overrides import Override, rewrite
-from layerzoo.runner.run import Evaluation
-from layerzoo.runner.world import local_ranks
+from layerzoo.runner.run import run_test, running
+from layerzoo.runner.run_folder import Config, RunFolder, to_json
+from layerzoo.runner.safeguards import StopOnSignals
+from layerzoo.runner.task_setup import restore_task
+from layerzoo.runner.world import World, local_ranks
+from layerzoo.signals import StopSignals
 
 _OUR_SOURCES = [f"layerzoo.data.{name}" for name in sources.__all__ if name.startswith("load_")]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    checkpoint: Path
+    config: Config
+    trust: list[str]
+    as_json: bool
 
 
 def evaluate(
@@ -57,6 +73,37 @@ def evaluate(
         typed or is_trusted(source, trust) or source in (*_OUR_SOURCES, *catalog.targets("data"))
     ):
         raise untrusted(source)
-    task = Evaluation(checkpoint.path, config, trust, as_json)
-    failure = launch("layerzoo.runner.run:evaluate", task, local_ranks(config["trainer"]))
+    request = Evaluation(checkpoint.path, config, trust, as_json)
+    failure = launch(f"{__name__}:evaluate_on_rank", request, local_ranks(config["trainer"]))
     return failure.report() if failure else 0
+
+
+def evaluate_on_rank(job: Evaluation, world: World, signals: StopSignals) -> None:
+    config = job.config
+    folder = RunFolder(Path(config["output_dir"])) if config["output_dir"] else None
+    if folder and world.rank == 0 and folder.holds_run():
+        raise UserError(f"{folder.path} already holds results. Choose another output_dir.")
+    with running(config, world, job.trust) as (rank, display):
+        checkpoint = read_checkpoint(job.checkpoint)
+        description = checkpoint.description
+        task = restore_task(checkpoint, job.trust)
+        has_classes = description.task in ("classification", "segmentation")
+        data = load_data(
+            config["data"],
+            model=getattr(task, "model", None),
+            votes=config["votes"],
+            preprocessing=description.preprocessing,
+            test_classes=description.class_names if has_classes else [],
+            trust=job.trust,
+            prepares=world.local_rank == 0,
+        )
+        if data.example is not None and description.model:
+            found = 0 if data.example.features is None else data.example.features.shape[2]
+            if found != (expected := description.in_features):
+                raise UserError(f"The model takes {expected} features, and the data has {found}.")
+        reports = report_writers(folder) if folder else []
+        trainer = rank.trainer([StopOnSignals(signals), display, *reports])
+        result = {**run_test(trainer, task, data), "checkpoint": str(checkpoint.path)}
+        display.say(to_json(result).rstrip() if job.as_json else summary(result))
+        if folder and world.rank == 0:
+            folder.write_result(result)

@@ -81,6 +81,14 @@ class Recorder(Curves, Checkpoint):
             self._save(trainer, self._folder.last)
             self._due = time.monotonic() + self._seconds_apart
 
+    def result(self) -> dict[str, Any]:
+        """The training's part of result.json."""
+        result: dict[str, Any] = {"epochs": len(self.rows), **self.costs()}
+        if self._monitor and self.best:
+            result |= {"val": self.best["val"], "best_epoch": self.best["epoch"]}
+            result |= {"monitor": self._monitor.name, "score": self.best["score"]}
+        return result
+
     def write(self, *, plot: bool) -> None:
         if self._folder.config.exists():  # a trial with trainer.fast_dev_run leaves nothing
             super().write(plot=plot)

@@ -1,17 +1,21 @@
 """From a config and its data to a LightningModule with a model, a loss and an optimizer."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 
-from layerzoo.checkpoint import Description
-from layerzoo.checkpoint.components import Spec, Trust, factory, locate
+from layerzoo.checkpoint import Checkpoint, Description
+from layerzoo.checkpoint.components import Spec, Trust, build_loss, build_model, factory, locate
 from layerzoo.checkpoint.options import check_type, named_parameters
 from layerzoo.errors import UserError, suggest
 from layerzoo.runner.data_setup import Data
+from layerzoo.runner.monitor import Monitor
+from layerzoo.runner.optimizer_setup import build_optimizer, build_schedule, try_out
 from layerzoo.runner.run_folder import Config
+from layerzoo.runner.trainer_setup import Rank
 from layerzoo.tasks import Classification, Reconstruction, Regression, Segmentation, Task
 from layerzoo.tasks.reconstruction import target_of
 
@@ -62,7 +66,55 @@ def describe(config: Config, data: Data, task: type) -> Description:
     return Description(kind, model, layer, loss, names, in_features, data.preprocessing, config)
 
 
-def build_task(
+def assemble_task(
+    config: Config,
+    choice: Any,
+    description: Description,
+    monitor: Monitor,
+    rank: Rank,
+    say: Callable[[str], None],
+) -> LightningModule:
+    task_type = task_class(choice)
+    parts: dict[str, Any] = {}
+    if description.model:
+        parts["model"] = model = build_model(description.model, description.layer)
+        # Under a loss scaler, a fused optimizer would hand scaled gradients to the clipping.
+        fused = rank.device.type == "cuda" and rank.precision != "16-mixed"
+        fused &= issubclass(task_type, Task)  # Lightning's own clipping refuses one
+        optimizer = build_optimizer(config["optimizer"], model, fused=fused)
+        schedule = build_schedule(config["scheduler"], monitor, rank.settings.max_steps)
+        try_out(optimizer, schedule, model)
+
+        def scheduler(built: torch.optim.Optimizer) -> Any:
+            entry = schedule.configure(built, task.trainer, monitor.name, monitor.mode)
+            return entry["scheduler"] if entry else torch.optim.lr_scheduler.ConstantLR(built, 1)
+
+        parts |= {"optimizer": optimizer, "scheduler": scheduler}
+        if issubclass(task_type, Task):
+            parts["scheduler"] = schedule
+    if description.loss:
+        parts["loss"] = build_loss(description.loss, len(description.class_names))
+    sections = ("model", "loss", "optimizer", "scheduler")
+    if unused := [name for name in sections if name not in parts or not takes(task_type, name)]:
+        say(f"note: {task_type.__name__} is handed no {', '.join(unused)} from the config")
+    task = _instantiate(choice, description, **parts)  # named for `scheduler`, which runs later
+    return task
+
+
+def restore_task(checkpoint: Checkpoint, trust: list[str]) -> LightningModule:
+    description, stored = checkpoint.description, checkpoint.description.config.get("task")
+    choice = stored if isinstance(stored, dict) else description.task
+    if choice == "custom":
+        raise UserError(f"{checkpoint.path} is of a task of your own. Test it with a Trainer.")
+    if not takes(task_class(choice, trust), "model"):
+        task = _instantiate(choice, description, trust)
+        task.load_state_dict(checkpoint.contents["state_dict"])
+        return task
+    parts = {"model": checkpoint.model(trust), "loss": checkpoint.loss(trust)}
+    return _instantiate(choice, description, trust, **parts, optimizer=None, scheduler=None)
+
+
+def _instantiate(
     choice: str | Spec, description: Description, trust: Trust = None, **parts: Any
 ) -> LightningModule:
     """`parts` are the model, the loss, the optimizer and the scheduler, for whoever takes them."""
