@@ -148,8 +148,8 @@ def test_each_sample_and_each_confusion_is_written(tmp_path, pictures):
 
 def test_float_and_cloud_targets(tmp_path):
     data = own_data(tmp_path, f"_target_: {OWN}.load_targets\nkind: height")
-    linear = f"model._target_={OWN}.PointLinear", "optimizer.lr=0.1", "trainer.max_epochs=6"
-    scores = train(tmp_path / "height", *data, *linear)["test"]
+    linear = f"model._target_={OWN}.PointLinear", "optimizer.lr=0.1", "trainer.max_epochs=12"
+    scores = train(tmp_path / "height", *data, *linear, "optimizer.weight_decay=0")["test"]
     assert scores["rmse"] ** 2 == pytest.approx(scores["loss"]) and scores["mae"] < 0.1
     assert "target_0" in table(tmp_path / "height/test_predictions.csv")[0]
     decoder = "model._target_=support.training_parts.TinyDecoder", "data.kind=completion"
@@ -183,9 +183,9 @@ def test_a_task_a_callback_and_a_data_module_of_ones_own(tmp_path):
 def test_the_normals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(TESTS.parent / "examples/normals")
     monkeypatch.setattr(sys, "path", [*sys.path])
-    small = "data.num_points=32", "data.train_size=96", "model.widths=[8]", "model.k=4"
-    run = "-cd", "configs", "experiment=normals", *small, "trainer.max_epochs=2"
-    assert train(tmp_path, *run, "optimizer.lr=0.01")["test"]["angle"] < 35  # chance gives 57
+    small = "data.num_points=32", "data.train_size=96", "model.widths=[16]", "model.k=4"
+    run = "-cd", "configs", "experiment=normals", *small, "trainer.max_epochs=6"
+    assert train(tmp_path, *run, "optimizer.lr=0.02")["test"]["angle"] < 35  # chance gives 57
 
 
 def test_a_profile_is_kept_and_a_trial_is_not(tmp_path):
