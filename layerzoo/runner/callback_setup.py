@@ -6,7 +6,7 @@ from layerzoo import callbacks
 from layerzoo.checkpoint.components import factory
 from layerzoo.errors import UserError
 from layerzoo.runner.monitor import Monitor, mode_of
-from layerzoo.runner.run_folder import Config, RunFolder
+from layerzoo.runner.run_folder import Config
 from layerzoo.runner.safeguards import KeepScheduleInStep, StopAtMaxSteps
 from layerzoo.runner.trainer_setup import Rank
 
@@ -14,7 +14,9 @@ from layerzoo.runner.trainer_setup import Rank
 def build_callbacks(config: Config, monitor: Monitor, rank: Rank) -> list[Callback]:
     settings = rank.settings
     chosen = [callbacks.SeedEachEpoch(config["seed"]), KeepScheduleInStep()]
-    chosen += [StopAtMaxSteps(settings.max_steps), callbacks.StopOnDivergence()]
+    if settings.max_steps > 0:
+        chosen.append(StopAtMaxSteps(settings.max_steps))
+    chosen.append(callbacks.StopOnDivergence())
     for name, spec in config["callbacks"].items():
         if isinstance(spec, dict) and "monitor" in spec and spec.get("mode", "") is None:
             mode = mode_of(spec["monitor"]) if spec["monitor"] else monitor.mode
@@ -29,8 +31,3 @@ def build_callbacks(config: Config, monitor: Monitor, rank: Rank) -> list[Callba
     if settings.cuda_graphs is True or (settings.cuda_graphs and not settings.compile):
         chosen.append(callbacks.CudaGraphs(only_if_safe=settings.cuda_graphs == "auto"))
     return chosen
-
-
-def report_writers(folder: RunFolder) -> list[Callback]:
-    kinds = callbacks.Predictions, callbacks.Confusion, callbacks.Previews
-    return [kind(folder.path) for kind in kinds]

@@ -8,7 +8,6 @@ from layerzoo import data as sources
 from layerzoo.checkpoint import read_checkpoint
 from layerzoo.checkpoint.components import is_trusted, untrusted
 from layerzoo.errors import UserError
-from layerzoo.runner.callback_setup import report_writers
 from layerzoo.runner.catalog import Catalog
 from layerzoo.runner.config import amend, composed, given_overrides, settle
 from layerzoo.runner.data_setup import load_data
@@ -101,9 +100,8 @@ def evaluate_on_rank(job: Evaluation, world: World, signals: StopSignals) -> Non
             found = 0 if data.example.features is None else data.example.features.shape[2]
             if found != (expected := description.in_features):
                 raise UserError(f"The model takes {expected} features, and the data has {found}.")
-        reports = report_writers(folder) if folder else []
-        trainer = rank.trainer([StopOnSignals(signals), display, *reports])
-        result = {**run_test(trainer, task, data), "checkpoint": str(checkpoint.path)}
+        trainer = rank.trainer([StopOnSignals(signals), display])
+        result = {**run_test(trainer, task, data, folder), "checkpoint": str(checkpoint.path)}
         display.say(to_json(result).rstrip() if job.as_json else summary(result))
         if folder and world.rank == 0:
             folder.write_result(result)

@@ -8,14 +8,14 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from layerzoo import native
+from layerzoo import callbacks, native
 from layerzoo.callbacks.curves import bare_name, figures, numbers
 from layerzoo.callbacks.divergence import Diverged
 from layerzoo.checkpoint import read_checkpoint
 from layerzoo.checkpoint.components import Trust, locate
 from layerzoo.errors import UserError, suggest
 from layerzoo.runner import resuming
-from layerzoo.runner.callback_setup import build_callbacks, report_writers
+from layerzoo.runner.callback_setup import build_callbacks
 from layerzoo.runner.data_setup import Data, load_data
 from layerzoo.runner.display import Display, count_parameters, opening, summary
 from layerzoo.runner.fine_tuning import start_from
@@ -79,9 +79,8 @@ def train(job: tuple[Config, str | None], world: World, signals: StopSignals) ->
             seconds_apart=settings.checkpoint_seconds,
         )
         chosen = build_callbacks(config, watched, rank)
-        reports = [] if is_trial else report_writers(folder)
         trainer = rank.trainer(
-            [StopOnSignals(signals), *chosen, display, *reports, recorder],
+            [StopOnSignals(signals), *chosen, display, recorder],
             build_loggers(config["logger"], folder, chosen),
             folder.path,
         )
@@ -96,7 +95,7 @@ def train(job: tuple[Config, str | None], world: World, signals: StopSignals) ->
             tested = (folder.best if recorder.best else folder.last) if saves else None
             if tested and writes:  # Lightning hands the weights to the other ranks
                 task.load_state_dict(read_checkpoint(tested).contents["state_dict"])
-            result = run_test(trainer, task, data)
+            result = run_test(trainer, task, data, None if is_trial else folder)
             if is_trial:
                 display.say("The trial with trainer.fast_dev_run passed. Nothing was saved.")
             elif writes:
@@ -131,11 +130,12 @@ def running(config: Config, world: World, trust: Trust = None) -> Iterator[tuple
 
 def _monitor(config: Config, data: Data, task: type, sweeper_mode: str | None) -> Monitor | None:
     """None where there is no validation to choose by."""
+    name = config["monitor"]
+    if name and task.__module__.startswith("layerzoo.tasks") and not config["callbacks"]:
+        known = ["train/loss", "train/accuracy", *(f"val/{each}" for each in task.score_names)]  # type: ignore[attr-defined]
+        if bare_name(name) not in map(bare_name, known):
+            raise UserError(f"monitor={name} is no score. {suggest(name, known)}")
     monitor = monitor_of(config, task)
-    if task.__module__.startswith("layerzoo.tasks") and not config["callbacks"]:
-        known = ["train/loss", "train/accuracy", *(f"val/{name}" for name in task.score_names)]  # type: ignore[attr-defined]
-        if bare_name(monitor.name) not in map(bare_name, known):
-            raise UserError(f"monitor={monitor.name} is no score. {suggest(monitor.name, known)}")
     if sweeper_mode not in (None, "any", monitor.mode):
         raise UserError(f"The sweeper must know which way to go. Add monitor_mode={monitor.mode}.")
     if data.has_validation or monitor.in_training:
@@ -146,8 +146,14 @@ def _monitor(config: Config, data: Data, task: type, sweeper_mode: str | None) -
     return None
 
 
-def run_test(trainer: Trainer, task: LightningModule, data: Data) -> dict[str, Any]:
+def run_test(
+    trainer: Trainer, task: LightningModule, data: Data, folder: RunFolder | None
+) -> dict[str, Any]:
+    """`folder` gets the test's tables and pictures."""
     scores = {}
+    if folder:  # only now, since even an idle callback adds to each training step
+        writers = callbacks.Predictions, callbacks.Confusion, callbacks.Previews
+        trainer.callbacks += [writer(folder.path) for writer in writers]  # type: ignore[attr-defined]
     if data.has_test and is_overridden("test_step", task):
         with allow_tf32(False):
             trainer.test(task, datamodule=data.module, verbose=False)

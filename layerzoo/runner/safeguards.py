@@ -39,7 +39,7 @@ class StopAtMaxSteps(Callback):
         self._max_steps = max_steps
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        trainer.should_stop |= 0 < self._max_steps <= trainer.global_step
+        trainer.should_stop |= self._max_steps <= trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         self.on_train_start(trainer, module)

@@ -153,7 +153,8 @@ class Task(LightningModule):
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if batch_idx == 0 or (every and (self.global_step + 1) % every == 0):
             for name, value in scores.items():
-                self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
+                # On the host, as Lightning reads the bar's value again in every later step.
+                self.log(f"train/{name}", value.cpu(), prog_bar=name == "loss", batch_size=1)
         return {**outputs, "loss": loss}
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:

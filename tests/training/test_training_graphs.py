@@ -92,6 +92,21 @@ def test_a_step_that_cannot_be_captured_names_the_switch(tmp_path, monkeypatch):
     assert "trainer.cuda_graphs=false" in refusal(*run, "--multirun")
 
 
+class ForbidsWaiting(Callback):
+    """From an epoch's second step to its fourth."""
+
+    def on_train_batch_start(self, trainer, task, batch, index):
+        torch.cuda.set_sync_debug_mode("error" if 1 <= index < 3 else "default")
+
+
+def test_a_step_that_logs_nothing_does_not_wait_for_the_device(tmp_path):
+    guard = f"callbacks.guard._target_={__name__}.ForbidsWaiting"
+    try:
+        train(tmp_path, *TINY_SHAPES, GPU, "trainer=fast", guard)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 class Outputs(Callback):
     def on_train_batch_end(self, trainer, task, outputs, batch, index):
         self.replayed = task.current_step != task.step
