@@ -59,7 +59,7 @@ def preview_picture(
     for text in (heading, *legend.get_texts()):
         text.set_parse_math(False)
     stream = io.BytesIO()
-    figure.savefig(stream, format="png", dpi=120)
+    figure.savefig(stream, format="png", dpi=120, pil_kwargs={"compress_level": 2})
     return stream.getvalue()
 
 

@@ -47,6 +47,7 @@ def voxel_probabilities(
                 weighted = logits.float().softmax(dim=0).mul_(weight.flatten())
                 votes.scatter_add_(1, index.flatten().expand_as(weighted), weighted)
                 done += count
+                del output, logits, weighted  # which would split blocks in the next call
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -113,9 +114,26 @@ class _Pieces:
 class _PaddedPieces(_Pieces):
     """Pieces of exactly `num_points`. A square's last one is filled up with repeats."""
 
+    _arrays: tuple[Tensor, ...] = ()
+
     def run(self, model: Model, batches: list[range]) -> _Votes:
-        squares, size = self.squares, self.preprocessing.num_points
         start, stop = batches[0].start, batches[-1].stop
+        if self._arrays:
+            # New arrays would split the blocks that the model has left in a GPU's cache, and it
+            # would reserve others. The first pieces are the most, so their arrays hold any.
+            for array, values in zip(self._arrays, self._cut(start, stop), strict=True):
+                array[: stop - start] = values
+            del values
+        else:
+            self._arrays = self._cut(start, stop)
+        for batch in batches:
+            rows = slice(batch.start - start, batch.stop - start)
+            index, weight, points, features = (array[rows] for array in self._arrays)
+            inputs = (points, features) if features.shape[-1] else (points,)
+            yield index, weight, model(*inputs), len(batch)
+
+    def _cut(self, start: int, stop: int) -> tuple[Tensor, ...]:
+        squares, size = self.squares, self.preprocessing.num_points
         first, last = self._places[start][0], self._places[stop - 1][0]
         members, sizes = squares.members(first, last + 1), squares.sizes[first : last + 1]
         square, part = members.new_tensor(self._places[start:stop]).T
@@ -123,12 +141,7 @@ class _PaddedPieces(_Pieces):
         count, offset = sizes[square - first, None], (sizes.cumsum(0) - sizes)[square - first, None]
         index = members.take(offset + slots % count)
         weight = squares.weights(index, square[:, None]) * (slots < count)
-        points, features = self.preprocessing.model_input(squares.scene, index)
-        del members, slots
-        for batch in batches:
-            rows = slice(batch.start - start, batch.stop - start)
-            inputs = (points[rows], features[rows]) if features.shape[-1] else (points[rows],)
-            yield index[rows], weight[rows], model(*inputs), len(batch)
+        return index, weight, *self.preprocessing.model_input(squares.scene, index)
 
 
 class _PackedPieces(_Pieces):

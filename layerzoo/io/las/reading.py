@@ -16,6 +16,7 @@ from layerzoo.io.las.points import PointLayout
 from layerzoo.io.streaming import Scan, Wanted, is_wanted, read_exactly, read_span, steps
 
 BLOCK_POINTS = 1_600_000  # 32 of LAZ's usual chunks, so that up to 32 threads have equal work.
+_CACHED_POINTS = 2**14
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,13 @@ class LasFile:
 
     def cloud(self, rows: np.ndarray, wanted: Wanted) -> PointCloud:
         header, layout = self.container.header, self.layout
-        points = rows[:, :12].view("<i4") * header["scales"]
-        points += header["offsets"]
+        scales, offsets = header["scales"], header["offsets"]
+        points, stored = np.empty((len(rows), 3)), rows[:, :12].view("<i4")
+        # By columns, as NumPy's loops over three numbers are slow, and in parts that stay cached.
+        for start in range(0, len(rows), _CACHED_POINTS):
+            part = slice(start, start + _CACHED_POINTS)
+            for axis in range(3):
+                points[part, axis] = stored[part, axis] * scales[axis] + offsets[axis]
         names = (name for name in layout.names if is_wanted(name, wanted))
         return PointCloud(points, {name: layout.get(rows, name) for name in names})
 
