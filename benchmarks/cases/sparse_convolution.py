@@ -78,6 +78,21 @@ def _other_modes(weight: Tensor, x: SparseTensor, upstream: list[Tensor]) -> dic
     }
 
 
+def _check_exactly(weight: Tensor, x: SparseTensor, upstream: list[Tensor]) -> None:
+    """On the inputs' signs, whose sums over 380,000 rows are the same in any order."""
+    weight, features = weight.sign(), x.features.detach().sign()
+    upstream = [grad.sign() for grad in upstream]
+    index = voxel_neighbors(x.grid.coords, offsets=x.grid.offsets).index
+    table = index, None, index, None, None, None, True
+    expected: Any = convolve.convolve_neighbors(features, weight, None, *table, False, False)
+    for grad in upstream:
+        of_features = convolve.convolve_neighbors(grad, weight.mT, None, *table, True, False)
+        of_weight = convolve.correlate_neighbors(features, grad, *table, False, False, False)
+        expected = expected, (of_features, of_weight)
+    ours = _ours(weight, x.with_features(features.requires_grad_(bool(upstream))), upstream)
+    torch.testing.assert_close(ours(), expected, rtol=0, atol=0)
+
+
 def _convolution(name: str, grid: VoxelGrid, channels: int, backward: bool) -> Case:
     on_gpu = grid.coords.is_cuda
     features = torch.randn(len(grid.coords), channels, device=grid.coords.device)
@@ -85,25 +100,7 @@ def _convolution(name: str, grid: VoxelGrid, channels: int, backward: bool) -> C
     weight = (torch.randn(27, channels, channels) / (27 * channels) ** 0.5).to(features)
     x = SparseTensor(features.detach().requires_grad_(backward), grid)
     upstream = [torch.randn_like(features)] if backward else []
-    ours = _ours(weight, x, upstream)
-
-    def check() -> None:
-        index = voxel_neighbors(grid.coords, offsets=grid.offsets).index
-        table = index, None, index, None, None, None, True
-        expected: Any = convolve.convolve_neighbors(features, weight, None, *table, False, False)
-        if backward:
-            expected = (
-                expected,
-                (
-                    convolve.convolve_neighbors(upstream[0], weight.mT, None, *table, True, False),
-                    convolve.correlate_neighbors(
-                        features, upstream[0], *table, False, False, False
-                    ),
-                ),
-            )
-        # A weight's gradient is a float32 sum over 380,000 rows, which may cancel.
-        torch.testing.assert_close(ours(), expected, rtol=2e-3, atol=2e-2 if backward else 1e-4)
-
+    ours, check = _ours(weight, x, upstream), partial(_check_exactly, weight, x, upstream)
     peers = {peer: partial(_peer, package, weight, x, upstream) for peer, package in PEERS.items()}
     modes = _other_modes(weight, x, upstream) if on_gpu and backward else {}
     op = "SubmanifoldConv" + " + backward" * backward
