@@ -17,8 +17,16 @@ from support.ops import (
     sizes,
 )
 
-from layerzoo.ops import NeighborTable, convolve_neighbors, neighbor_table, voxel_neighbors
-from layerzoo.ops.convolve import _convolve, _correlate
+from layerzoo.nn import VoxelGrid
+from layerzoo.ops import (
+    NeighborTable,
+    convolve_neighbors,
+    neighbor_table,
+    voxel_neighbors,
+    voxelize,
+)
+from layerzoo.ops.convolve import _convolve, _correlate, convolve_and_normalize
+from layerzoo.ops.voxel_neighbors import centred_window
 from layerzoo.reference import convolve as reference
 
 
@@ -132,6 +140,26 @@ def test_autocast_keeps_the_weights_gradient_in_float32(device):
     out.sum().backward()
     assert out.dtype == torch.bfloat16
     assert weight.grad.item() == 1025  # which bfloat16 can't hold
+
+
+def test_autocast_rounds_the_weights_as_a_matrix_product_does(device):
+    weight = torch.tensor([[[1 + 2**-10], [-1.0]]], device=device)
+    index = torch.zeros(1, 1, dtype=torch.int64, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert convolve_neighbors(torch.ones(1, 2, device=device), index, weight).item() == 0
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_fused_norm_follows_a_table_that_is_its_own_mirror(device, transposed):
+    grid = VoxelGrid.of(voxelize(torch.randn(60, 3, device=device), 1))
+    table = grid._own_table(centred_window(3, 3, 1))
+    features, weight = small_integers(len(grid.coords), 2), small_integers(27, 2, 3)
+    arguments = features.to(device), table, weight.to(device), None
+    norm = torch.nn.BatchNorm1d(3).to(device, torch.float64).eval().requires_grad_(False)
+    torch.testing.assert_close(
+        convolve_and_normalize(*arguments, transposed, norm, None, 0),
+        norm(convolve_neighbors(*arguments, transposed=transposed)).relu(),
+    )
 
 
 def test_mixed_types_are_promoted(device):
