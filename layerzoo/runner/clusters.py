@@ -61,7 +61,7 @@ def detect(nodes: int) -> tuple[str, World] | None:
         local_size = int(env.get("LOCAL_WORLD_SIZE", torchrun.world_size() // nodes))
         return "torchrun", _place(torchrun, local_size)
     if (size := int(env.get("SUBMITIT_LOCAL_NTASKS", 1))) > 1:
-        rank = int(env["SUBMITIT_LOCAL_GLOBALRANK"])
+        rank = int(env["SUBMITIT_LOCAL_GLOBALID"])
         port = int(env.get("MASTER_PORT", 15000 + int(env["SUBMITIT_LOCAL_JOB_ID"]) % 10000))
         return "submitit", World(rank, size, rank, size, port=port)
     if SlurmStep.detect() and (slurm := SlurmStep()).world_size() > 1:

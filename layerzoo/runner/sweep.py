@@ -168,7 +168,7 @@ def expand(arguments: Sequence[str]) -> list[list[str]]:
 
 
 def _task_number() -> int:
-    return int(os.environ.get("SLURM_PROCID", os.environ.get("SUBMITIT_LOCAL_GLOBALRANK", 0)))
+    return int(os.environ.get("SLURM_PROCID", os.environ.get("SUBMITIT_LOCAL_GLOBALID", 0)))
 
 
 def _plan(config: DictConfig) -> Plan:

@@ -230,7 +230,7 @@ from layerzoo.tasks import Classification
 from support.own_lightning import PointLinear, load_blobs
 
 splits = load_blobs(8, test_size=5)
-task = Classification(PointLinear())
+task = Classification(PointLinear(), splits.class_names)
 trainer = lightning.Trainer(
     accelerator="cpu", devices=2, strategy="ddp_fork", max_epochs=1, logger=False,
     callbacks=[Predictions(".")], enable_progress_bar=False,
