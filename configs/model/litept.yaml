@@ -1,6 +1,6 @@
 _target_: layerzoo.models.LitePT
 voxel_size: 0.05 # in the points' unit
-xyz_features: false # the first layer sees the coordinates too
+xyz_features: false # the first layer sees the coordinates too; or one of them, such as z
 # Finest level first.
 widths: [36, 72, 144, 252, 504]
 depths: [2, 2, 2, 6, 2]

@@ -1,6 +1,6 @@
 _target_: layerzoo.models.SpUNet
 voxel_size: 0.05 # in the points' unit
-xyz_features: false # the first layer sees the coordinates too
+xyz_features: false # the first layer sees the coordinates too; or one of them, such as z
 # Finest level first.
 widths: [32, 32, 64, 128, 256]
 depths: [2, 3, 4, 6]

@@ -13,7 +13,7 @@ from layerzoo.models.transformer_layers import (
     pick_curves,
     ways_down,
 )
-from layerzoo.models.voxel_model import VoxelModel, per_level, stem_channels
+from layerzoo.models.voxel_model import Axes, VoxelModel, per_level, stem_channels
 from layerzoo.nn import SparseTensor
 from layerzoo.nn._row_layers import RowLinear, RowNorm
 from layerzoo.ops import serialize
@@ -100,7 +100,7 @@ class LitePT(VoxelModel):
         num_classes: int = 20,
         *,
         in_features: int = 0,
-        xyz_features: bool = False,
+        xyz_features: Axes = False,
         voxel_size: float = 0.05,
         task: str = "segmentation",
         widths: Sequence[int] = (36, 72, 144, 252, 504),

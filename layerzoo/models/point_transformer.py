@@ -14,7 +14,7 @@ from layerzoo.models.transformer_layers import (
     pick_curves,
     ways_down,
 )
-from layerzoo.models.voxel_model import VoxelModel, per_level, stem_channels
+from layerzoo.models.voxel_model import Axes, VoxelModel, per_level, stem_channels
 from layerzoo.nn import SparseTensor, VoxelGrid
 from layerzoo.nn._row_layers import RowLinear
 from layerzoo.ops import serialize
@@ -120,7 +120,7 @@ class PointTransformerV3(VoxelModel):
         num_classes: int = 20,
         *,
         in_features: int = 0,
-        xyz_features: bool = False,
+        xyz_features: Axes = False,
         voxel_size: float = 0.05,
         task: str = "segmentation",
         widths: Sequence[int] = (32, 64, 128, 256, 512),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from layerzoo.models.voxel_model import VoxelModel, batch_norm, per_level, stem_channels
+from layerzoo.models.voxel_model import Axes, VoxelModel, batch_norm, per_level, stem_channels
 from layerzoo.nn import SparseConv, SparseTensor, SubmanifoldConv
 from layerzoo.nn._lean_layers import LeanInverseConv, LinearNorm, Stem
 from layerzoo.nn._residual_pair import residual_pair
@@ -107,7 +107,7 @@ class SpUNet(VoxelModel):
         num_classes: int = 20,
         *,
         in_features: int = 0,
-        xyz_features: bool = False,
+        xyz_features: Axes = False,
         voxel_size: float = 0.05,
         task: str = "segmentation",
         widths: Sequence[int] = (32, 32, 64, 128, 256),

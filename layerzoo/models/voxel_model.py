@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from layerzoo.ops._checks import (
 )
 from layerzoo.recording import records_arguments
 
+Axes = bool | Literal["x", "y", "z"]
 batch_norm = partial(BatchNormAct, eps=1e-3, momentum=0.01)  # as all three sets of authors have it
 
 
@@ -42,7 +43,7 @@ class VoxelModel(nn.Module):
         *,
         num_classes: int,
         in_features: int,
-        xyz_features: bool,
+        xyz_features: Axes,
         voxel_size: float,
         task: str,
         widths: Sequence[int],
@@ -69,7 +70,7 @@ class VoxelModel(nn.Module):
                 each cloud.
             features: (P, C) or (B, N, C): all that the first layer sees. A model built with
                 `in_features=0` sees the points in their place, and one with `xyz_features` sees
-                the points before them.
+                the points before them. `xyz_features="z"` shows that coordinate alone.
             offsets: (B + 1,), for (P, 3) points; without them these are one cloud.
         """
         features = self._checked_features(points, features, offsets)
@@ -113,9 +114,10 @@ class VoxelModel(nn.Module):
         for weight in self.encoder.parameters():  # A data-parallel replica has none.
             check_like_weight("points" if seen is points else "features", seen, weight)
             break
-        if self.xyz_features and seen is not points:
-            return torch.cat([points.to(seen.dtype), seen], dim=-1)
-        return seen
+        if not self.xyz_features:
+            return seen
+        shown = points[..., _columns(self.xyz_features)]
+        return shown if seen is points else torch.cat([shown.to(seen.dtype), seen], dim=-1)
 
     def extra_repr(self) -> str:
         return f"voxel_size={self.voxel_size}"
@@ -143,8 +145,15 @@ def cells_from_zero(points: Tensor, size: float, offsets: Tensor) -> Tensor:
     return cells - reduce_segments(finite, offsets, "min").index_select(0, cloud)
 
 
-def stem_channels(in_features: int, xyz_features: bool) -> int:
-    return 3 * bool(xyz_features) + as_count("in_features", in_features) or 3
+def stem_channels(in_features: int, xyz_features: Axes) -> int:
+    return len("xyz"[_columns(xyz_features)]) + as_count("in_features", in_features) or 3
+
+
+def _columns(axes: Axes) -> slice:
+    if not isinstance(axes, str):
+        return slice(3 * bool(axes))
+    check_choice("xyz_features", axes, ("x", "y", "z"))
+    return slice("xyz".index(axes), "xyz".index(axes) + 1)
 
 
 def per_level(name: str, values: Sequence[Any], count: int, lowest: int = 1) -> list[int]:

@@ -110,6 +110,20 @@ def test_without_features_the_first_layer_sees_the_points():
     assert torch.equal(bare(points), fed(points, points))
 
 
+@pytest.mark.parametrize(("axes", "columns"), [(True, [0, 1, 2]), ("y", [1])])
+@pytest.mark.parametrize("count", [0, 2])
+def test_the_first_layer_sees_the_chosen_coordinates_before_the_features(axes, columns, count):
+    shown = evaluating("spunet", in_features=count, xyz_features=axes)
+    fed = evaluating("spunet", in_features=count + len(columns))
+    fed.load_state_dict(shown.state_dict())
+    points, features, _ = packed_batch([30])
+    points, features = points.double(), features[:, :count]
+    joined = torch.cat([points[:, columns], features], dim=1)
+    assert torch.equal(shown(points, features), fed(points, joined))
+    with pytest.raises(ValueError, match="xyz_features must be one of"):
+        NARROW["spunet"](xyz_features="up")
+
+
 def test_bad_input_is_named():
     model, (points, features, offsets) = NARROW["spunet"]().double(), packed_batch([20])
     for arguments, error, message in [
