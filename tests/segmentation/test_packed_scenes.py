@@ -67,8 +67,17 @@ def test_evaluate_and_predict_agree_on_packed_scenes(villages, tmp_path):
     assert (found == true)[true != 7].mean() == pytest.approx(scores["accuracy"])
 
 
+@pytest.mark.slow
+def test_the_airborne_recipe_trains(tmp_path):
+    root = write_villages(tmp_path / "data", train=1, test=1)
+    data = f"data.root={root}", f"data.cache_dir={tmp_path / 'cache'}", "data.samples_per_epoch=8"
+    result = train(tmp_path / "run", "experiment=airborne_lidar", *data, *NARROW_MODELS["litept"])
+    assert {"ground", "high_vegetation", "building"} <= result["test"]["iou"].keys()
+
+
 def on_kitti(root, name="spunet"):
-    return (f"experiment={name}_semantic_kitti", f"data.root={root}", *NARROW_MODELS[name])
+    narrow = NARROW_MODELS[name.removeprefix("small_")]
+    return (f"experiment={name}_semantic_kitti", f"data.root={root}", *narrow)
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +156,7 @@ def test_resuming_repeats_the_random_draws_on_the_device(kitti, device, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NARROW_MODELS)
+@pytest.mark.parametrize("name", [*NARROW_MODELS, "small_spunet"])
 def test_single_points_empty_clouds_and_batches_without_labels_train(name, tmp_path):
     for sequence, frame, count in [
         (8, 0, 50),
