@@ -104,6 +104,18 @@ def test_a_scene_network_takes_packed_clouds(tmp_path):
 
 
 @pytest.mark.slow
+def test_sparse_convolutions_of_every_kind_run_in_onnx(tmp_path):
+    one_stage = {"widths": [6, 12], "depths": [1], "decoder_widths": [6], "decoder_depths": [1]}
+    model = saved(tmp_path, "spunet", **one_stage)
+    export(tmp_path, "onnx")
+    points, features, offsets = packed_batch([70, 0, 1, 200])
+    given = {"points": points, "features": features.float(), "offsets": offsets}
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "model.onnx")
+    (found,) = session.run(None, {name: tensor.numpy() for name, tensor in given.items()})
+    assert_close(torch.from_numpy(found), model(**given))
+
+
+@pytest.mark.slow
 def test_a_point_network_takes_padded_clouds_however_it_was_trained(tmp_path):
     save_model(ZOO["dgcnn"](), tmp_path / "model.ckpt", preprocessing={"packed": True})
     assert "takes points (B, N, 3)" in export(tmp_path, "program")
