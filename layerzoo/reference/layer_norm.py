@@ -1,5 +1,6 @@
 """LayerNorm with a sum before or after it. Rows keep their type."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -10,8 +11,9 @@ from layerzoo.reference.linear import add_scaled
 def layer_norm_add(
     rows: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float
 ) -> Tensor:
-    wide = widen(rows)
-    result = F.layer_norm(wide, weight.shape, weight.to(wide.dtype), bias.to(wide.dtype), eps)
+    standard = F.layer_norm(widen(rows), weight.shape, eps=eps)
+    # Apart, as torch's CPU kernel sums their gradients row by row, and drifts over a whole scene.
+    result = torch.addcmul(bias.to(standard.dtype), standard, weight.to(standard.dtype))
     return (result if residual is None else result + residual).to(rows.dtype)
 
 

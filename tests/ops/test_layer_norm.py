@@ -35,15 +35,14 @@ def inputs(rows, channels, dtype, device, scaled=True):
         (1, 8, False),
         (67, 36, True),
         (50, 7, True),
+        (40001, 64, False),
         *(
             pytest.param(*case, marks=pytest.mark.cuda)
-            for case in [(40001, 64, False), (999, 144, True), (5000, 504, True), (9, 512, False)]
+            for case in [(999, 144, True), (5000, 504, True), (9, 512, False)]
         ),
     ],
 )
 def test_values_and_gradients_match_torch(device, dtype, rows, channels, scaled):
-    if rows > 100 and device.type == "cpu":
-        pytest.skip("large sizes are for the kernels")
     given = inputs(rows, channels, dtype, device, scaled)
     wide = [None if tensor is None else exact(tensor) for tensor in given]
     found, expected = fused(*given), plain(*wide)
