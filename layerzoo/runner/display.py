@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_FRAMES = 0.25
 class Display(Callback):
     """Lines of text anywhere, and on a terminal a progress bar.
 
-    Lightning's bars wait for the device in every step, and their thread competes with it.
+    Lightning's bars draw in every step or from a thread, which slows a step of a millisecond.
     """
 
     def __init__(self, *, silent: bool, bar: bool) -> None:
