@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from layerzoo.checkpoint import load_model, save_model
     from layerzoo.inference import Predictor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Predictor", "load_model", "save_model"]
 
 _HOMES = {

@@ -65,7 +65,7 @@ def public_api():
 
 
 def test_names_signatures_and_schemas_are_pinned():
-    assert public_api() == PINNED.read_text().splitlines()
+    assert public_api() == PINNED.read_text().splitlines(), "run python tests/test_public_api.py"
 
 
 @pytest.mark.slow

@@ -48,7 +48,8 @@ def test_every_op_with_a_derivative_is_among_the_calls():
             torch.autograd.grad(call(x).sin().sum(), x, create_graph=True)
     missed = (name for name in registered() if name not in reached.names and has_derivative(name))
     names = {name.removeprefix("layerzoo::") for name in missed}
-    assert {name.lstrip("_") for name in names if not ELSEWHERE.fullmatch(name)} == set(GPU_CALLS)
+    uncalled = {name.lstrip("_") for name in names if not ELSEWHERE.fullmatch(name)}
+    assert uncalled == set(GPU_CALLS), "add a call to CALLS in tests/support/calls.py"
 
 
 @pytest.mark.cuda
