@@ -14,13 +14,18 @@ from torch import Tensor, nn
 
 from benchmarks.case import COMPILED, EAGER, Call, Case, Setup
 from layerzoo.callbacks.capture import GraphedGradients, LossFunction
-from layerzoo.models import DGCNN, PointNet2, PointNeXt
+from layerzoo.models import DGCNN, PointNet2, PointNeXt, Stack
 from layerzoo.ops import cross_entropy
 from tests.support.plain_layers import as_plain
 
+MODELS = Stack, DGCNN, PointNet2, PointNeXt
+
 
 class Step:
-    """Trains its own copy of a model. `mode` is eager, compile or graph."""
+    """Trains its own copy of a model.
+
+    `mode` is eager, graph, callables (`make_graphed_callables`), compile or reduce-overhead.
+    """
 
     def __init__(
         self, model: nn.Module, points: Tensor, *, plain: bool, bfloat16: bool, mode: str = "eager"
@@ -34,14 +39,18 @@ class Step:
         criterion = F.cross_entropy if plain else cross_entropy
         self.loss: LossFunction = lambda x, labels: (criterion(self.model(x), labels),)
         self.needs_graph = mode == "graph"
-        if mode == "compile":
+        self.needs_callables = mode == "callables"
+        if mode in ("compile", "reduce-overhead"):
             torch.compiler.reset()
-            self.model.compile(dynamic=False)
+            self.model.compile(dynamic=False, mode=None if mode == "compile" else mode)
 
     def __call__(self) -> None:
         precision = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("high")
         with self.autocast():
+            if self.needs_callables:
+                torch.cuda.make_graphed_callables(self.model, self.batch[:1])
+                self.needs_callables = False
             if self.needs_graph:
                 self.loss = GraphedGradients(self.loss, self.model, *self.batch)
                 self.needs_graph = False
@@ -69,7 +78,7 @@ def check_against_plain(model: nn.Module, points: Tensor) -> None:
 def cases(setup: Setup) -> Iterator[Case]:
     on_gpu = setup.device.type == "cuda"
     points = setup.clouds("objects")[: 32 if on_gpu else 4]
-    for model_class in (DGCNN, PointNet2, PointNeXt):
+    for model_class in MODELS:
         model = model_class(40).to(setup.device)
         ours, plain = (partial(Step, model, points, plain=plain) for plain in (False, True))
         rivals: dict[str, Callable[[], Call]] = {EAGER: partial(plain, bfloat16=False)}

@@ -76,9 +76,9 @@ class Pass {
   Tensor push(const Tensor& tensor) { return tape.emplace_back(tensor); }
   Tensor pop() {
     require(!tape.empty(), "the tape of this layer's forward pass");
-    const Tensor tensor = dense(tape.back());
+    popped_.push_back(dense(tape.back()));
     tape.pop_back();
-    return tensor;
+    return popped_.back();
   }
 
   // Queues `to = from`, and returns the copy for further settings.
@@ -184,6 +184,7 @@ class Pass {
     return const_cast<void*>(call.input(tensor));
   }
 
+  Tensors popped_;  // which may be copies, while units point into them
   std::vector<Optional> gradients_;
   std::vector<Copy> copies_;
   std::vector<Matrix> kept_;

@@ -2,6 +2,7 @@
 // one more, the skip, may follow those two or more.
 #pragma once
 
+#include "eager_layers/ball_gradient.h"
 #include "eager_layers/units.h"
 #include "scatter/scatter.h"
 
@@ -85,26 +86,43 @@ struct SetAbstraction {
     if (has_balls) index = pass.pop();
     const Tensor offsets = pass.pop();
     if (in > 0) projected = pass.pop(), feature_weight = pass.pop(), features = pass.pop();
-    const Tensor offset_weight = pass.pop(),
-                 of_offset_weight = pass.empty_wide({3, first.channels()});
-    const Rows y = rows(projected, index, offsets, offset_weight);
-    const void* upstream = of_hidden->const_data_ptr();
-    Optional of_rows = in > 0 ? Optional(pass.empty(sizes_of(*of_hidden))) : Optional();
-    Steps::sums(y, first.norm, upstream, norm_gradients(pass, first), pass.call);
-    Steps::backward(y, first.norm, upstream, batch_sums(pass, first),
-                    of_rows ? output(*of_rows) : nullptr, output(of_offset_weight), pass.call);
+    const Tensor offset_weight = pass.pop();
+    const Tensor of_offset_weight = pass.empty_wide({3, first.channels()});
+    const Optional of_projected = first_gradient(rows(projected, index, offsets, offset_weight),
+                                                 index, *of_hidden, output(of_offset_weight));
     const Matrix of_weight(pass.gradient(first.place));
     pass.copy(of_weight.column_range(0, 3), Matrix(of_offset_weight).transposed()).scale =
         options[kOffsetScale];
     if (in == 0) return {};
 
-    if (has_balls) of_rows = scattered(*of_rows, *index);
-    pass.weight_gradient(of_weight.column_range(3, in), *of_rows, *features);
+    pass.weight_gradient(of_weight.column_range(3, in), *of_projected, *features);
     if (!needs_features) return {};
     const Tensor of_features = pass.empty(sizes_of(*features));
-    multiply(*of_rows, *feature_weight, of_features);
+    multiply(*of_projected, *feature_weight, of_features);
     if (of_own) Run::add_back(chosen(), of_own->const_data_ptr(), output(of_features), pass.call);
     return of_features;
+  }
+
+  // Returns that of the projected features, if there are any.
+  Optional first_gradient(const Rows& y, const Optional& index, const Tensor& grad,
+                          void* of_offset_weight) {
+    const void* upstream = grad.const_data_ptr();
+    const NormSums of_norm = norm_gradients(pass, first);
+#ifdef USE_CUDA
+    if (has_balls && options[kIsDeterministic] == 0 && has_one_pass_gradient(y.dtype, y.channels)) {
+      const Optional of_x =
+          in > 0 ? Optional(pass.empty({clouds, points, y.channels})) : Optional();
+      one_pass_gradient({y, groups[2], first.norm, upstream, of_norm, of_offset_weight,
+                         of_x ? output(*of_x) : nullptr},
+                        pass.call);
+      return of_x;
+    }
+#endif
+    const Optional of_rows = in > 0 ? Optional(pass.empty(sizes_of(grad))) : Optional();
+    Steps::sums(y, first.norm, upstream, of_norm, pass.call);
+    Steps::backward(y, first.norm, upstream, batch_sums(pass, first),
+                    of_rows ? output(*of_rows) : nullptr, of_offset_weight, pass.call);
+    return of_rows && has_balls ? scattered(*of_rows, *index) : of_rows;
   }
 
   Tensor scattered(const Tensor& values, const Tensor& index) {

@@ -3,6 +3,7 @@
 
 #include "batch_norm_act/batch_norm_act.h"
 #include "eager_layers/pass.h"
+#include "eager_layers/unit_gradient.h"
 #include "fused_layers/fused_layers.h"
 
 namespace layerzoo::eager_layers {
@@ -51,16 +52,24 @@ inline Tensor normalize(Pass& pass, Unit& unit, const Tensor& y, const bool* cou
   return result;
 }
 
-inline Tensor normalize_backward(Pass& pass, Unit& unit, const Tensor& grad,
-                                 const bool* counted = nullptr) {
+// The first half of `normalize_backward`, which gives the norm its gradients. Returns y.
+inline ActivatedRows sum_for_norm(Pass& pass, Unit& unit, const Tensor& grad, const bool* counted) {
   pop_moments(pass, unit);
-  const Tensor y = pass.pop(), grad_y = pass.empty(sizes_of(y));
-  const ActivatedRows rows = rows_of(y, counted);
-  const void* upstream = grad.const_data_ptr();
-  Activation::sums(rows, unit.norm, upstream, nullptr, norm_gradients(pass, unit), pass.call);
-  Activation::backward(rows, unit.norm, upstream, batch_sums(pass, unit), output(grad_y),
+  const ActivatedRows y = rows_of(pass.pop(), counted);
+  Activation::sums(y, unit.norm, grad.const_data_ptr(), nullptr, norm_gradients(pass, unit),
+                   pass.call);
+  return y;
+}
+
+inline Tensor gradient_of_y(Pass& pass, Unit& unit, const Tensor& grad, const ActivatedRows& y) {
+  const Tensor grad_y = pass.empty(sizes_of(grad));
+  Activation::backward(y, unit.norm, grad.const_data_ptr(), batch_sums(pass, unit), output(grad_y),
                        pass.call);
   return grad_y;
+}
+
+inline Tensor normalize_backward(Pass& pass, Unit& unit, const Tensor& grad, const bool* counted) {
+  return gradient_of_y(pass, unit, grad, sum_for_norm(pass, unit, grad, counted));
 }
 
 inline void cast_weights(Pass& pass, Unit& unit) {
@@ -104,6 +113,37 @@ inline Optional linear_backward(Pass& pass, const Unit& unit, const Tensor& grad
   return grad_x;
 }
 
+// What is left of a unit's backward pass once the norm has its gradients, as one kernel. Returns
+// the gradient of x, or nothing if there is no such kernel.
+inline Optional backward_at_once(Pass& pass, const Unit& unit, bool needs_x, const void* grad,
+                                 int64_t group_size = 1, const void* best = nullptr,
+                                 const int16_t* slot = nullptr) {
+#ifdef USE_CUDA
+  if (unit.bias || !needs_x || !pass.needs_weights) return {};
+  const Tensor weight = pass.pop(), x = pass.pop();
+  UnitGradient job = {.dtype = pass.dtype,
+                      .rows = Matrix(x).rows,
+                      .in = unit.weight.columns,
+                      .out = unit.channels(),
+                      .group_size = group_size,
+                      .x = x.const_data_ptr(),
+                      .weight = weight.const_data_ptr(),
+                      .norm = unit.norm,
+                      .batch_sums = batch_sums(pass, unit),
+                      .grad = grad,
+                      .best = best,
+                      .slot = slot};
+  if (has_unit_gradient(job)) {
+    const Tensor of_x = pass.empty(sizes_of(x));
+    job.of_x = output(of_x), job.of_weight = output<float>(pass.gradient(unit.place, pass.wide));
+    unit_gradient(job, pass.call);
+    return of_x;
+  }
+  pass.push(x), pass.push(weight);
+#endif
+  return {};
+}
+
 inline Tensor unit_forward(Pass& pass, Unit& unit, const Tensor& x) {
   Tensor result = linear(pass, unit, x);
   if (unit.has_norm) result = normalize(pass, unit, result);
@@ -119,7 +159,11 @@ inline Optional unit_backward(Pass& pass, Unit& unit, Tensor grad, bool needs_x)
     const double scale = 1 / (1 - unit.dropout);
     grad = call_torch("aten::native_dropout_backward", "", grad, pass.pop(), scale)[0];
   }
-  if (unit.has_norm) grad = normalize_backward(pass, unit, grad);
+  if (unit.has_norm) {
+    const ActivatedRows y = sum_for_norm(pass, unit, grad, nullptr);
+    if (Optional of_x = backward_at_once(pass, unit, needs_x, grad.const_data_ptr())) return of_x;
+    grad = gradient_of_y(pass, unit, grad, y);
+  }
   return linear_backward(pass, unit, grad, needs_x);
 }
 
@@ -212,6 +256,11 @@ class PooledUnit {
       if (gated) upstream.of_max = gated;
     }
 
+    if (!is_stored) {
+      Optional of_x = backward_at_once(pass_, unit_, needs_x, upstream.of_max, y_.size,
+                                       best.const_data_ptr(), upstream.slot);
+      if (of_x) return of_x;
+    }
     const Tensor grad_y = pass_.empty_like(x, unit_.channels());
     if (y) {
       PoolSteps<DeviceRuntime>::backward(y_, unit_.norm, upstream, batch_sums(pass_, unit_),

@@ -7,7 +7,9 @@ from layerzoo.nn._choices import Activation, Norm, build_activation, build_norm
 from layerzoo.nn._cupy_max import neighbor_max
 from layerzoo.nn._fusing import is_stock
 from layerzoo.nn._local_layer import LocalLayer, max_with_encoding, without_padding
+from layerzoo.nn._shared_mlp import precise_linear
 from layerzoo.nn.batch_norm_act import normalize
+from layerzoo.ops._checks import wide_type
 
 
 class CupyPool(LocalLayer):
@@ -38,12 +40,24 @@ class CupyPool(LocalLayer):
         projected = self.from_features(features)
         is_linear = is_stock(self.from_points, nn.Linear) and self.from_points.bias is None
         if is_linear and not torch.compiler.is_exporting():  # A program can't hold array code.
-            # B p_i is the same for all of a point's neighbours, so it is subtracted after the
-            # maximum. Far from the origin that difference cancels, hence float64.
-            coordinates = without_padding(points, index)[1].double()
-            position = nn.functional.linear(coordinates, self.from_points.weight.double())
+            position = _position(points, counted, self.from_points.weight)
             largest, winner = neighbor_max(projected + position, index)
             pooled = (largest - position).where(winner >= 0, 0).to(projected.dtype)
         else:
             pooled = max_with_encoding(projected, index, points, self.from_points)
         return normalize(pooled, self.norm, self.activation, None, counted)
+
+
+def _position(points: Tensor, counted: Tensor, weight: Tensor) -> Tensor:
+    """B p. That of a point is the same for all its neighbours, and is subtracted after the maximum.
+
+    The difference cancels, so clouds are centred. A single one may be a whole packed batch, which
+    has no common centre: that takes float64.
+    """
+    counted = counted.unsqueeze(2)
+    points = points.where(counted | points.isfinite(), 0)
+    if torch.compiler.is_compiling() or points.shape[0] == 1:
+        return precise_linear(points.double(), weight)
+    points = points.to(torch.promote_types(points.dtype, torch.float32))
+    center = points.detach().where(counted, torch.nan).nanmean(dim=1, keepdim=True).nan_to_num()
+    return precise_linear((points - center).to(wide_type(weight.dtype)), weight)

@@ -38,12 +38,17 @@ class _Norm(NamedTuple):
 
     def sums(self, gated: Tensor, y: Tensor) -> Tensor:
         terms = torch.stack([gated, gated * self.standardize(y)])
-        return terms.flatten(1, -2).sum(1)
+        return terms.sum(tuple(range(1, terms.dim() - 1)))
 
     def backward(self, gated: Tensor, y: Tensor, sums: Tensor | None) -> Tensor:
         if sums is not None:
             gated = gated - (sums[0] + sums[1] * self.standardize(y)) / self.moments[3].clamp(min=1)
         return gated * self.weight * (self.moments[1] + self.eps).rsqrt()
+
+
+def _joined(grad: Tensor) -> Tensor:
+    """`flatten(1, 2)`, for which `jacobian(..., vectorize=True)` has no rule."""
+    return grad.reshape(grad.shape[0], grad.shape[1] * grad.shape[2], grad.shape[3])
 
 
 def _extremes(y: Tensor, present: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,7 +146,7 @@ def _pool_gradient(grad_max: Tensor, grad_mean: Tensor | None, slot: Tensor, siz
     grad = _at_slots(widen(grad_max), slot, PIECE)
     if grad_mean is not None:
         grad = grad + grad_mean.unsqueeze(-2) / size
-    return grad.flatten(1, 2)[:, :size]
+    return _joined(grad).narrow(1, 0, size)
 
 
 def pool_sums(
@@ -220,5 +225,5 @@ def edge_backward(
     grad_y = _Norm(*norm).backward(gated, y, sums).where(present, 0)
     target = index.long().clamp(min=0).unsqueeze(-1).expand_as(y).flatten(1, 2)
     grad_v = grad_y.sum(2)
-    grad_u = torch.zeros_like(grad_v).scatter_add(1, target, grad_y.flatten(1, 2))
+    grad_u = torch.zeros_like(grad_v).scatter_add(1, target, _joined(grad_y))
     return torch.cat([grad_u, grad_v], dim=-1).to(uv.dtype)

@@ -18,9 +18,10 @@ def filter_neighbors_backward(
 ) -> tuple[Tensor, ...]:
     """For all inputs but the offsets."""
     shares = _shares(grad, offsets)
-    of_maps = (shares * _filters(offsets, taps, slopes)).flatten(3).to(x.dtype)
+    of_maps = (shares * _filters(offsets, taps, slopes)).reshape(x.shape[0], 3, *x.shape[1:])
     products = shares * _stacked(x, y, z, offsets)
-    return *of_maps.unbind(1), products.sum((0, 4)), (products * offsets.unsqueeze(2)).sum((0, 4))
+    of_slopes = (products * offsets.unsqueeze(2)).sum((0, 4))
+    return *of_maps.to(x.dtype).unbind(1), products.sum((0, 4)), of_slopes
 
 
 def offsets_gradient(
@@ -41,4 +42,5 @@ def _filters(offsets: Tensor, taps: Tensor, slopes: Tensor) -> Tensor:
 
 
 def _shares(grad: Tensor, offsets: Tensor) -> Tensor:
-    return widen(grad).unflatten(1, (3, grad.shape[1] // 3)).unsqueeze(3) / offsets.shape[2]
+    clouds, channels, points = grad.shape
+    return widen(grad).reshape(clouds, 3, channels // 3, 1, points) / offsets.shape[2]

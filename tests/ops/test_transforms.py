@@ -2,15 +2,28 @@
 
 import pytest
 import torch
-from support.calls import CALLS, LABELS
+from support import calls
+from support.calls import LABELS
+from support.inner_calls import GPU_CALLS, INNER_CALLS
 from torch import func
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from layerzoo import ops
+from layerzoo import native, ops
 
+CALLS = calls.CALLS | INNER_CALLS | {name: GPU_CALLS[name] for name in ("layer_norm", "lovasz")}
 ONCE_DIFFERENTIABLE = {"sinkhorn_divergence", "packed_sinkhorn"}
+NEVER_TRANSFORMED = {
+    # Layers choose other ops under a transform.
+    "_norm_act_train",
+    "convolve_and_normalize",
+    "convolve_back_and_add",
+    # These take only a table of integers, on a GPU.
+    "list_table_pairs",
+    "order_table_rows",
+}
 names = pytest.mark.parametrize("name", CALLS)
 
 
@@ -19,8 +32,33 @@ def samples(device):
     return torch.randn(3, 2, 4, 3, dtype=torch.float64, device=device)
 
 
+@pytest.fixture(autouse=True)
+def references_for_gpu_libraries(monkeypatch):
+    def load(library, device, load=native.load):
+        return (library not in GPU_CALLS or device.type == "cuda") and load(library, device)
+
+    monkeypatch.setattr(native, "load", load)
+
+
 def loss_of(name):
     return lambda x: CALLS[name](x).sin().sum()
+
+
+def test_every_registered_op_has_a_call():
+    reached = set()
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            reached.add(op._schema.name)
+            return op(*args, **(kwargs or {}))
+
+    x = torch.randn(2, 4, 3, dtype=torch.float64)
+    with Record():
+        for name in CALLS:
+            jacobian(loss_of(name), x)
+    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("layerzoo::")}
+    missing = {name.removeprefix("layerzoo::") for name in registered - reached}
+    assert not missing - NEVER_TRANSFORMED, "add a call of each to tests/support/calls.py"
 
 
 def test_vmap_keeps_a_loss_in_the_graph():

@@ -158,6 +158,16 @@ def test_set_abstraction_under_autocast_far_from_the_origin(device, dtype):
     assert_near(found, expected, 0.15)
 
 
+@modes
+@pytest.mark.parametrize("in_channels", [0, 6])
+def test_balls_that_are_full_or_hold_only_their_centre(device, training, in_channels):
+    layer = nn.SetAbstraction(in_channels, [12, 8], stride=2, radius=0.2, k=6)
+    points, features, _ = graph(device, points=600)
+    points[1, :300] *= 5
+    inputs = points, features if in_channels else None
+    assert_matches_twin(prepared(layer, device, training=training), *inputs)
+
+
 def test_a_sample_needs_no_second_sampling(device):
     points = torch.randint(4, (2, 90, 3), device=device).float()  # full of ties and duplicates
     points = ops.gather_neighbors(points, ops.farthest_point_sample(points, 80))
@@ -207,6 +217,20 @@ def test_pooling_on_tensor_cores(dtype, training, groups, rows, before, after):
 
     x[-1, 13, 0] = torch.nan
     assert layer.eval()(x).isnan().sum(dim=1).tolist() == [0] * (groups - 1) + [after]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "training,dtype", [(True, torch.bfloat16), (False, torch.float16)], ids=str
+)
+@pytest.mark.parametrize("method", ["forward", "max_pool"])
+@pytest.mark.parametrize("before", [32, 64, 128])
+def test_both_gradients_of_a_unit_in_one_kernel(training, dtype, method, before):
+    for groups, rows, after in [(3, 16, before), (3301, 16, before), (1203, 32, 2 * before)]:
+        layer = Pooled(method, before, after, torch.nn.LeakyReLU(0.2))
+        x = torch.randn(groups, rows, before, device="cuda", dtype=dtype)
+        layer = prepared(layer, "cuda", dtype, training)
+        assert_matches_twin(layer, with_exact_products(layer, x))
 
 
 @pytest.mark.cuda

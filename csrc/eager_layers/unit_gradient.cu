@@ -1,0 +1,231 @@
+// A block keeps the weight in shared memory and its gradient in registers, and strides over tiles
+// of rows. For each it makes y and turns that into its gradient, then multiplies it both ways,
+// while the next tile is on its way.
+#include <cuda_pipeline_primitives.h>
+
+#include "eager_layers/kernels.h"
+#include "eager_layers/unit_gradient.h"
+#include "fused_layers/tensor_cores.cuh"
+#include "norm_steps/step.h"
+
+namespace layerzoo::eager_layers {
+namespace {
+
+using namespace batch_norm;
+
+constexpr int kThreads = 256, kTileRows = 128;  // the warps stand in 4 rows of 2
+
+// On a multiprocessor, as the registers allow.
+LZ_INLINE constexpr int resident_blocks(int in) { return in == 32 ? 3 : in == 64 ? 2 : 1; }
+
+// Shared memory, in 16-bit values from its start. What arrives for a tile has two stages: x, and
+// either the upstream gradient, which that of y then replaces, or the three arrays of the max.
+struct Layout {
+  int groups, weight, x, x_size, of_y, of_y_size, pooled, pooled_size, end;
+
+  LZ_INLINE Layout(int in, int out, int group_size) {
+    const bool is_pooled = group_size > 1;
+    groups = kTileRows / group_size;
+    x_size = kTileRows * (in + 8), of_y_size = kTileRows * (out + 8);
+    pooled_size = is_pooled ? groups * out : 0;
+    weight = out * sizeof(Gradient<float, 1>) / 2;
+    x = weight + out * (in + 8);
+    of_y = x + 2 * x_size;
+    pooled = of_y + (is_pooled ? 1 : 2) * of_y_size;
+    end = pooled + 2 * 3 * pooled_size;
+  }
+};
+
+// Starts copying `count` rows from row `first` on. Those from `end` on are zeros.
+template <int kColumns, typename T>
+__device__ void request_rows(T* to, int stride, const void* from, int64_t first, int count,
+                             int64_t end) {
+  constexpr int kVectors = kColumns / 8;
+  const uint4* source = static_cast<const uint4*>(from) + first * kVectors;
+  const int present = end - first < count ? end - first : count;
+  for (int vector = threadIdx.x; vector < count * kVectors; vector += kThreads) {
+    const int row = vector / kVectors;
+    uint4* place = reinterpret_cast<uint4*>(to + row * stride) + vector % kVectors;
+    if (row < present) {
+      __pipeline_memcpy_async(place, source + vector, sizeof(uint4));
+    } else {
+      *place = {};
+    }
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ Stored<T, 2> rounded(const Lanes<float, 2>& pair) {
+  Stored<T, 2> stored;
+  stored.assign(pair);
+  return stored;
+}
+
+// Under a max this is only the share of the moments, which reaches every row.
+template <bool kIsPooled, typename T, int kM, int kN, typename Matrix>
+__device__ __forceinline__ void write_gradient_of_y(const WarpProduct<T, kM, kN>& y,
+                                                    const Gradient<float, 1>* norms, Matrix of_y) {
+  LZ_EACH(j, kN / 8) {
+    const Gradient<float, 1> norm[2] = {norms[y.column(j)], norms[y.column(j) + 1]};
+    LZ_EACH(i, kM / 8) {
+      auto* place = reinterpret_cast<Stored<T, 2>*>(of_y.at(y.row(i), y.column(j)));
+      Lanes<float, 2> pair = y.pair(i, j);
+      if constexpr (kIsPooled) {
+        LZ_EACH(e, 2) pair[e] = norm[e].per_y[0] * pair[e] + norm[e].constant[0];
+      } else {
+        const Stored<T, 2> grad = *place, seen = rounded<T>(pair);  // as the forward pass saw it
+        LZ_EACH(e, 2) pair[e] = norm[e].of_y(0, grad[e], seen[e]);
+      }
+      *place = rounded<T>(pair);
+    }
+  }
+}
+
+// Neighbouring threads swap a pair, so that four of them fill a whole sector of 32 bytes.
+template <int kColumns, typename T, int kM, int kN>
+__device__ __forceinline__ void write_rows(const WarpProduct<T, kM, kN>& product, T* to,
+                                           int64_t rows) {
+  const bool is_odd = threadIdx.x % 2;
+  LZ_EACH(i, kM / 8) {
+    LZ_EACH(j, kN / 16) {
+      const uint32_t left = rounded<T>(product.pair(i, 2 * j)).words[0];
+      const uint32_t right = rounded<T>(product.pair(i, 2 * j + 1)).words[0];
+      const uint32_t other = __shfl_xor_sync(kAllLanes, is_odd ? left : right, 1);
+      T* place = to + product.row(i) * kColumns + product.column(2 * j) + (is_odd ? 6 : 0);
+      if (product.row(i) < rows) {
+        *reinterpret_cast<uint2*>(place) = is_odd ? uint2{other, right} : uint2{left, other};
+      }
+    }
+  }
+}
+
+// `partial` is (blocks, kOut, kIn).
+template <typename T, int kIn, int kOut>
+__global__ void __launch_bounds__(kThreads, resident_blocks(kIn))
+    differentiate_unit(const __grid_constant__ UnitGradient in, float* partial) {
+#if __CUDA_ARCH__ >= 800
+  using OfInputs = SharedMatrix<T, kIn>;
+  using OfOutputs = SharedMatrix<T, kOut>;
+  constexpr int kYColumns = kOut == 32 ? 16 : kIn == 128 ? 64 : 32;  // as the registers allow
+  constexpr int kWeightRows = kOut == 32 ? 16 : kOut / 4;
+  const int size = in.group_size, warp_row = threadIdx.x / kWarp / 2;
+  const int warp_column = threadIdx.x / kWarp % 2;
+  const bool is_pooled = size > 1;
+  const Layout layout(kIn, kOut, size);
+  T* const shared = dynamic_shared<T>();
+  auto* const norms = dynamic_shared<Gradient<float, 1>>();
+  const OfInputs weight = {shared + layout.weight};
+  const auto x_in = [&](int stage) { return OfInputs{shared + layout.x + stage * layout.x_size}; };
+  const auto of_y_in = [&](int stage) {
+    return OfOutputs{shared + layout.of_y + (is_pooled ? 0 : stage * layout.of_y_size)};
+  };
+  const auto pooled_in = [&](int stage, int array) {
+    return shared + layout.pooled + (3 * stage + array) * layout.pooled_size;
+  };
+  const int64_t groups = in.rows / size;
+  const auto request = [&](int64_t tile, int stage) {
+    const int64_t first = tile * kTileRows;
+    if (first >= in.rows) return;
+    request_rows<kIn>(x_in(stage).values, OfInputs::kStride, in.x, first, kTileRows, in.rows);
+    if (is_pooled) {
+      const void* arrays[] = {in.grad, in.best, in.slot};
+      LZ_EACH(array, 3) {
+        request_rows<kOut>(pooled_in(stage, array), kOut, arrays[array], tile * layout.groups,
+                           layout.groups, groups);
+      }
+    } else {
+      request_rows<kOut>(of_y_in(stage).values, OfOutputs::kStride, in.grad, first, kTileRows,
+                         in.rows);
+    }
+    __pipeline_commit();
+  };
+
+  request_rows<kIn>(weight.values, OfInputs::kStride, in.weight, 0, kOut, kOut);
+  request(blockIdx.x, 0);
+  if (threadIdx.x < kOut) norms[threadIdx.x] = {in.norm, in.batch_sums, threadIdx.x};
+  WarpProduct<T, kWeightRows, kIn / 2> of_weight = {warp_row * kWeightRows, warp_column * kIn / 2};
+
+  int stage = 0;
+  for (int64_t tile = blockIdx.x; tile * kTileRows < in.rows; tile += gridDim.x, stage ^= 1) {
+    __pipeline_wait_prior(0);
+    __syncthreads();  // this tile has arrived, and all are done with the one before
+    request(tile + gridDim.x, stage ^ 1);
+    const OfInputs x = x_in(stage);
+    const OfOutputs of_y = of_y_in(stage);
+
+    LZ_KEEP_LOOP
+    for (int column = warp_column * kYColumns; column < kOut; column += 2 * kYColumns) {
+      WarpProduct<T, 32, kYColumns> y = {warp_row * 32, column};
+      y.template add<kIn, false, false>(x, weight);
+      if (is_pooled) {
+        write_gradient_of_y<true>(y, norms, of_y);
+      } else {
+        write_gradient_of_y<false>(y, norms, of_y);
+      }
+    }
+    __syncthreads();
+    if (is_pooled) {
+      const int channel = threadIdx.x % kOut;
+      const Gradient<float, 1> norm = norms[channel];
+      for (int at = threadIdx.x; at < layout.pooled_size; at += kThreads) {
+        const float grad = pooled_in(stage, 0)[at], best = pooled_in(stage, 1)[at];
+        const int slot = reinterpret_cast<const int16_t*>(pooled_in(stage, 2))[at];
+        T* winner = of_y.at(at / kOut * size + slot, channel);
+        *winner = T(static_cast<float>(*winner) + norm.scale[0] * grad * norm.gate(0, best));
+      }
+      __syncthreads();
+    }
+
+    WarpProduct<T, 32, kIn / 2> of_x = {warp_row * 32, warp_column * kIn / 2};
+    of_x.template add<kOut, false, true>(of_y, weight);
+    write_rows<kIn>(of_x, static_cast<T*>(in.of_x) + tile * kTileRows * kIn,
+                    in.rows - tile * kTileRows);
+    if (of_weight.m < kOut) of_weight.template add<kTileRows, true, true>(of_y, x);
+  }
+
+  if (of_weight.m >= kOut) return;
+  LZ_EACH(i, kWeightRows / 8) {
+    LZ_EACH(j, kIn / 16) {
+      const int64_t row = int64_t{blockIdx.x} * kOut + of_weight.row(i);
+      store<float, 2>(partial, row * kIn + of_weight.column(j), of_weight.pair(i, j));
+    }
+  }
+#endif
+}
+
+template <typename T>
+auto kernel_for(int in, int out) {
+  if (in == 32) return out == in ? differentiate_unit<T, 32, 32> : differentiate_unit<T, 32, 64>;
+  if (in == 64) return out == in ? differentiate_unit<T, 64, 64> : differentiate_unit<T, 64, 128>;
+  return out == in ? differentiate_unit<T, 128, 128> : differentiate_unit<T, 128, 256>;
+}
+
+int shared_bytes(const UnitGradient& sizes) {
+  return 2 * Layout(sizes.in, sizes.out, sizes.group_size).end;
+}
+
+}  // namespace
+
+bool has_unit_gradient(const UnitGradient& sizes) {
+  const int64_t in = sizes.in, size = sizes.group_size;
+  if (size_of(sizes.dtype) != 2 || !(in == 32 || in == 64 || in == 128)) return false;
+  if (sizes.rows == 0 || (sizes.out != in && sizes.out != 2 * in)) return false;
+  if (size != 1 && size != 16 && size != 32 && size != 64) return false;
+  cudaFuncAttributes built;  // code for an older GPU may be running on this one
+  check_cuda(cudaFuncGetAttributes(&built, differentiate_unit<BFloat16, 32, 32>));
+  return built.ptxVersion >= 80 && shared_bytes(sizes) <= max_shared_bytes();
+}
+
+void unit_gradient(const UnitGradient& in, CudaRuntime& runtime) {
+  const int bytes = shared_bytes(in);
+  const int resident = std::clamp(max_shared_bytes() / bytes, 1, resident_blocks(in.in));
+  const int blocks = std::min<int64_t>(ceil_div(in.rows, kTileRows), multiprocessors() * resident);
+  float* partial = runtime.scratch<float>(blocks * in.out * in.in);
+  const auto choose = in.dtype == DType::kFloat16 ? kernel_for<Half> : kernel_for<BFloat16>;
+  launch(choose(in.in, in.out), {blocks, kThreads, static_cast<size_t>(bytes)}, runtime, in,
+         partial);
+  Kernels<CudaRuntime>::sum_columns(DType::kFloat32, blocks, in.out * in.in, partial, in.of_weight,
+                                    runtime);
+}
+
+}  // namespace layerzoo::eager_layers
