@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layerzoo.ops._checks import (
     as_count,
@@ -56,6 +58,9 @@ def patch_attention(
             raise ValueError(f"with coords, D must be a multiple of 6, got qkv {tuple(qkv.shape)}")
     check_same_device(qkv=qkv, order=order, offsets=offsets, coords=coords)
     options = as_count("patch_size", patch_size, 1), as_positive("rotary_base", rotary_base)
+    if forward_ad._current_level >= 0:  # No fused attention has a forward mode.
+        with torch.autocast(qkv.device.type, enabled=False), sdpa_kernel(SDPBackend.MATH):
+            return _attend_by_torch(qkv, order, offsets, coords, *options)
     if channels in (16, 18) and _has_tensor_cores(qkv.device, qkv.dtype):
         return _attend(qkv, order, offsets, coords, *options)[0]
     with torch.autocast(qkv.device.type, enabled=False):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import calls
 from support.calls import LABELS
-from support.inner_calls import GPU_CALLS, INNER_CALLS
+from support.inner_calls import GPU_CALLS, INNER_CALLS, heads
 from torch import func
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
@@ -20,15 +20,19 @@ NEVER_TRANSFORMED = {
     "_norm_act_train",
     "convolve_and_normalize",
     "convolve_back_and_add",
-    # These take only a table of integers, on a GPU.
+    # These take only integers.
+    "edge_list",
     "list_table_pairs",
     "order_table_rows",
+    "summarize_batch",
 }
 names = pytest.mark.parametrize("name", CALLS)
 
 
 @pytest.fixture
-def samples(device):
+def samples(request, device):
+    if device.type == "cuda" and request.node.callspec.params.get("name") in GPU_CALLS:
+        pytest.skip("its kernel takes no float64")
     return torch.randn(3, 2, 4, 3, dtype=torch.float64, device=device)
 
 
@@ -54,8 +58,9 @@ def test_every_registered_op_has_a_call():
 
     x = torch.randn(2, 4, 3, dtype=torch.float64)
     with Record():
-        for name in CALLS:
-            jacobian(loss_of(name), x)
+        for call in (CALLS | GPU_CALLS).values():
+            jacobian(lambda x, call=call: call(x).sin().sum(), x)
+        func.grad(loss_of("neighbor_pool"))(x)  # whose norms then measure in an op of their own
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("layerzoo::")}
     missing = {name.removeprefix("layerzoo::") for name in registered - reached}
     assert not missing - NEVER_TRANSFORMED, "add a call of each to tests/support/calls.py"
@@ -124,6 +129,27 @@ def test_second_derivatives_are_right_or_refused(name, samples):
     expected = hessian(loss, x)
     for method in HESSIANS:
         assert_close(method(loss, x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_attention_has_every_first_derivative(device, samples):
+    def loss(x):
+        return ops.patch_attention(*heads(x), 4).float().sin().sum()
+
+    expected = torch.stack([jacobian(loss, x) for x in samples])
+    samples, tolerance = (samples.half(), 0.03) if device.type == "cuda" else (samples, 1e-5)
+    for transform in (func.grad, func.jacfwd):
+        found = func.vmap(transform(loss))(samples)
+        assert_close(found.double(), expected, rtol=tolerance, atol=tolerance)
+
+
+def test_the_attention_kernel_refuses_a_second_derivative():
+    call, samples = GPU_CALLS["patch_attention"], torch.randn(3, 2, 4, 3, dtype=torch.float64)
+    expected = torch.stack([jacobian(call, x) for x in samples])
+    assert_close(func.vmap(func.jacrev(call))(samples), expected)
+    for method in HESSIANS:
+        with pytest.raises(RuntimeError, match="differentiated twice"):
+            method(lambda x: call(x).sin().sum(), samples[0])
 
 
 def test_each_sample_has_its_own_target(samples):

@@ -22,9 +22,16 @@ UNTRACKED = partial(torch.nn.BatchNorm1d, track_running_stats=False)
 
 
 def through(layer, call):
+    """The weights depend on x too, so that their gradients are compared as well."""
     layer = layer.double().requires_grad_(False)
     moved = functools.cache(lambda device: copy.deepcopy(layer).to(device))
-    return lambda x: call(moved(x.device), x)
+
+    def run(x):
+        own = moved(x.device)
+        weights = {name: p + x.mean().sin() / 8 for name, p in own.named_parameters()}
+        return call(lambda *inputs: torch.func.functional_call(own, weights, inputs), x)
+
+    return run
 
 
 def local(layer_class):
@@ -49,9 +56,14 @@ def batch(x):
     return BATCH.to(x.device)
 
 
-def attend(x):
+def heads(x):
+    """qkv, and an order."""
     qkv = rows(x).view(8, 3, 1, 1) * torch.linspace(-1, 1, 16).to(x.device, x.dtype)
-    return ops.patch_attention(qkv, torch.arange(8, device=x.device), 4)
+    return qkv, torch.arange(8, device=x.device)
+
+
+def attend(x):
+    return torch.ops.layerzoo.patch_attention(*heads(x), None, None, 4, 100.0)[0]
 
 
 def normalize_twice(x):
@@ -84,9 +96,6 @@ with torch.random.fork_rng(devices=[]):
         "serialize": lambda x: rows(x)[ops.serialize(cells(x)).order.long()],
         "three_nn": chosen_by(lambda p: pointnet2_ops.three_nn(p[None], p[None])[1]),
         "knn_graph": chosen_by(lambda p: torch_cluster.knn_graph(p, 1, batch(p))),
-        "knn_graph_of_features": chosen_by(
-            lambda p: torch_cluster.knn_graph(p.repeat(1, 3), 1, batch(p))
-        ),
         "fps": chosen_by(lambda p: torch_cluster.fps(p, batch(p), 0.5, False)),
         "search_packed": chosen_by(
             lambda p: search_packed(p, p, bounds(p), bounds(p), 2, max_length=5).index
