@@ -58,7 +58,7 @@ def as_function(layer, inputs, place=1):
 def test_a_gradient_penalty(device, name, training, place):
     layer, inputs = case(name, device)
     if name == "edge_conv" and place == 0:
-        return
+        pytest.skip("EdgeConv doesn't read the points")
 
     def penalty(layer):
         x = inputs[place].clone().requires_grad_()

@@ -1,4 +1,5 @@
 import io
+import math
 
 import pytest
 import torch
@@ -6,9 +7,12 @@ from support.cli import TINY_SHAPES, train
 from support.plain_layers import as_plain
 from support.twins import assert_near, run, unsettle
 
+from layerzoo.checkpoint import load_model
 from layerzoo.models import DGCNN, PointNet2, PointNeXt, Stack
+from layerzoo.nn import EdgeConv, NeighborPool
 
 SMALL = {
+    Stack: {"widths": (8, 16), "embedding": 16, "k": 6},
     DGCNN: {"widths": (8, 16), "embedding": 16, "k": 6},
     PointNet2: {"widths": ((8, 8), (8, 16)), "global_widths": (16, 16), "radii": (0.4, 0.8)},
     PointNeXt: {"width": 8, "strides": (2, 2), "radius": 0.4},
@@ -65,15 +69,17 @@ def test_a_model_matches_its_twin(device, model_class, training):
     assert_near(run(model, inputs, torch.float64), expected, 1e-8)
 
 
-@pytest.mark.parametrize("model_class", [*SMALL, Stack])
+@models
 @pytest.mark.parametrize("task", ["classification", "segmentation", "reconstruction"])
 @pytest.mark.parametrize("points", [1, 32])
 def test_tiny_clouds(device, model_class, task, points):
-    model = model_class(40, task=task, num_points=7).to(device)
-    found = run(model, [torch.rand(3, points, 3, device=device)])
+    options = {"task": task, "num_points": 7, "dropout": 0.0, "in_features": 2}
+    model = unsettle(model_class(40, **options, **SMALL[model_class])).to(device, torch.float64)
+    inputs = torch.rand(3, points, 5, device=device, dtype=torch.float64).split([3, 2], dim=2)
+    expected, found = run(as_plain(model), inputs), run(model, inputs)
     shapes = {"classification": (40,), "segmentation": (points, 40), "reconstruction": (7, 3)}
     assert found["result"].shape == (3, *shapes[task])
-    assert all(value.isfinite().all() for value in found.values())
+    assert_near(found, expected, 1e-6)
 
 
 @models
@@ -87,13 +93,28 @@ def test_evaluation_repeats_and_ignores_the_rest_of_the_batch(device, model_clas
 @models
 def test_autocast_trains_every_parameter(device, model_class):
     model, inputs = small(model_class, device)
-    with torch.autocast(device.type, torch.bfloat16):
-        logits = model(*inputs)
-    assert logits.dtype == torch.bfloat16
-    logits.square().sum().backward()
-    assert all(
-        p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in model.parameters()
-    )
+    expected = run(as_plain(model.eval()), inputs)
+    with torch.autocast(device.type, torch.float16):
+        found = run(model, inputs)
+    assert found["result"].dtype == torch.float16
+    assert all(p.grad.dtype == torch.float32 for p in model.parameters())
+    assert_near({"result": found["result"]}, {"result": expected["result"]}, 0.01)
+    assert_near(found, expected, 0.1)  # Rounding moves a few maxima.
+
+
+@models
+def test_per_sample_gradients(model_class):
+    model, (points, features) = small(model_class, "cpu")
+    weights = dict(model.double().eval().named_parameters())
+    clouds = points[:2, None, :20].double(), features[:2, None, :20].double()
+
+    def loss(weights, *cloud):
+        return torch.func.functional_call(model, weights, cloud).sin().sum()
+
+    found = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(weights, *clouds)
+    for number, cloud in enumerate(zip(*clouds, strict=True)):
+        expected = torch.autograd.grad(loss(weights, *cloud), list(weights.values()))
+        torch.testing.assert_close([each[number] for each in found.values()], list(expected))
 
 
 @pytest.mark.slow
@@ -128,14 +149,27 @@ def test_mistakes_are_named():
         PointNeXt(40, in_features=2)(torch.rand(2, 32, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "choice",
-    ["model=dgcnn", "model=pointnet2", "model=pointnext", "layer=edge_conv", "layer=neighbor_pool"],
+    "choice,kind",
+    [
+        ("model=dgcnn", DGCNN),
+        ("model=pointnet2", PointNet2),
+        ("model=pointnext", PointNeXt),
+        ("layer=edge_conv", EdgeConv),
+        ("layer=neighbor_pool", NeighborPool),
+    ],
 )
-def test_each_config_trains(tmp_path, choice):
+def test_each_config_trains(tmp_path, choice, kind):
     result = train(tmp_path / "run", *TINY_SHAPES, choice)
     assert result["backend"] == "cpu"
-    assert result["test"]["loss"] > 0
+    assert 0 < result["test"]["loss"] < math.inf
+    modules = list(load_model(tmp_path / "run/checkpoints/last.ckpt").modules())
+    assert kind in map(type, modules)
+    for norm in modules:
+        if isinstance(norm, torch.nn.BatchNorm1d):
+            assert norm.num_batches_tracked == 4
+            assert norm.bias.any()  # It starts at 0, where weight decay would leave it.
 
 
 @pytest.mark.parametrize("task", ["classification", "segmentation"])
