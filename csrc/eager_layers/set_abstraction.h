@@ -2,6 +2,8 @@
 // one more, the skip, may follow those two or more.
 #pragma once
 
+#include <utility>
+
 #include "eager_layers/ball_gradient.h"
 #include "eager_layers/units.h"
 #include "scatter/scatter.h"
@@ -36,6 +38,8 @@ struct SetAbstraction {
         in(inputs[kFeatures].size(2)),
         groups(has_balls ? sizes_of(inputs[kFound]) : Sizes{clouds, 1, points}) {
     require(last > 0 && first.weight.columns == 3 + in, "a first weight for offsets and features");
+    require(!has_skip || skip().channels() == pass.units[last].channels(),
+            "a skip as wide as the last linear map");
   }
 
   Tensor forward() {
@@ -46,6 +50,7 @@ struct SetAbstraction {
       features = pass.push(pass.cast(pass.dense(inputs[kFeatures])));
       feature_weight = pass.push(pass.cast(first.weight.column_range(3, in)));
     }
+    const Optional shift = move_skip_bias();
     for (size_t i = 1; i < pass.units.size(); ++i) cast_weights(pass, pass.units[i]);
     pass.make_copies();
 
@@ -74,6 +79,9 @@ struct SetAbstraction {
     if (has_skip) {
       const Tensor of_skipped = pass.empty(sizes_of(grad));
       of_hidden = pooled().backward(grad, true, of_skipped, skip().norm.slope);
+      if (std::exchange(skip().bias, {})) {
+        pass.copy(pass.gradient(skip().place + 1), pass.gradient(last_bias_place()));
+      }
       of_own = linear_backward(pass, skip(), of_skipped, needs_features);
     } else {
       of_hidden = pooled().backward(grad, true);
@@ -102,6 +110,19 @@ struct SetAbstraction {
     if (of_own) Run::add_back(chosen(), of_own->const_data_ptr(), output(of_features), pass.call);
     return of_features;
   }
+
+  // The skip's bias is added where the last norm's is, so that norm can take both, and they have
+  // one gradient. That spares the product a slower path, and the gradient a sum. Returns both.
+  Optional move_skip_bias() {
+    if (!has_skip || !skip().bias) return {};
+    const Tensor bias = *std::exchange(skip().bias, {});
+    const Tensor wide = pass.cast(bias, pass.wide), both = pass.empty_wide({skip().channels()});
+    if (bias.scalar_type() != pass.wide) pass.make_copies();
+    pass.add(both, wide, 1, pass.parameters[last_bias_place()]);
+    pass.units[last].norm.bias = both.const_data_ptr();
+    return both;
+  }
+  size_t last_bias_place() const { return pass.units[last].place + 2; }
 
   // Returns that of the projected features, if there are any.
   Optional first_gradient(const Rows& y, const Optional& index, const Tensor& grad,

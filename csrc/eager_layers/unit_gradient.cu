@@ -81,21 +81,22 @@ __device__ __forceinline__ void write_gradient_of_y(const WarpProduct<T, kM, kN>
   }
 }
 
-// Neighbouring threads swap a pair, so that four of them fill a whole sector of 32 bytes.
-template <int kColumns, typename T, int kM, int kN>
-__device__ __forceinline__ void write_rows(const WarpProduct<T, kM, kN>& product, T* to,
-                                           int64_t rows) {
-  const bool is_odd = threadIdx.x % 2;
+// By way of `staged`, which all warps must be done with, so that each store fills whole lines.
+template <typename T, int kM, int kN, int kColumns>
+__device__ __forceinline__ void write_rows(const WarpProduct<T, kM, kN>& product,
+                                           SharedMatrix<T, kColumns> staged, T* to, int64_t rows) {
+  constexpr int kVectors = kColumns / 8;
   LZ_EACH(i, kM / 8) {
-    LZ_EACH(j, kN / 16) {
-      const uint32_t left = rounded<T>(product.pair(i, 2 * j)).words[0];
-      const uint32_t right = rounded<T>(product.pair(i, 2 * j + 1)).words[0];
-      const uint32_t other = __shfl_xor_sync(kAllLanes, is_odd ? left : right, 1);
-      T* place = to + product.row(i) * kColumns + product.column(2 * j) + (is_odd ? 6 : 0);
-      if (product.row(i) < rows) {
-        *reinterpret_cast<uint2*>(place) = is_odd ? uint2{other, right} : uint2{left, other};
-      }
+    LZ_EACH(j, kN / 8) {
+      T* place = staged.at(product.row(i), product.column(j));
+      *reinterpret_cast<Stored<T, 2>*>(place) = rounded<T>(product.pair(i, j));
     }
+  }
+  __syncthreads();
+  LZ_EACH(round, kTileRows * kVectors / kThreads) {
+    const int vector = round * kThreads + threadIdx.x, row = vector / kVectors;
+    const uint4 word = *reinterpret_cast<const uint4*>(staged.at(row, vector % kVectors * 8));
+    if (row < rows) reinterpret_cast<uint4*>(to)[vector] = word;
   }
 }
 
@@ -176,11 +177,12 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kIn))
       __syncthreads();
     }
 
+    if (of_weight.m < kOut) of_weight.template add<kTileRows, true, true>(of_y, x);
     WarpProduct<T, 32, kIn / 2> of_x = {warp_row * 32, warp_column * kIn / 2};
     of_x.template add<kOut, false, true>(of_y, weight);
-    write_rows<kIn>(of_x, static_cast<T*>(in.of_x) + tile * kTileRows * kIn,
-                    in.rows - tile * kTileRows);
-    if (of_weight.m < kOut) of_weight.template add<kTileRows, true, true>(of_y, x);
+    __syncthreads();
+    write_rows(of_x, x, static_cast<T*>(in.of_x) + tile * kTileRows * kIn,
+               in.rows - tile * kTileRows);
   }
 
   if (of_weight.m >= kOut) return;

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "fused_layers/fused_layers.h"
+#include "fused_layers/tensor_cores.cuh"
 #include "norm_steps/sweep.cuh"
 
 namespace layerzoo::batch_norm {
@@ -27,25 +28,6 @@ using Row = Lanes<float, kV>;
 struct Plan {
   int team_warps, teams, stage_groups, columns, stripes;
 };
-
-template <typename T>
-__device__ __forceinline__ void multiply_add(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2,
-                                             uint32_t a3, uint32_t b0, uint32_t b1) {
-#if __CUDA_ARCH__ >= 800
-#define LZ_MMA(type)                                           \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type   \
-      ".f32"                                                   \
-      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])         \
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, Half>) {
-    LZ_MMA("f16");
-  } else {
-    LZ_MMA("bf16");
-  }
-#undef LZ_MMA
-#endif
-}
 
 // Thread `quarter` of four holds values 8 * quarter and the next seven of each 32, of weights and
 // rows alike. That isn't the order the instruction names, but a dot product doesn't mind.

@@ -68,7 +68,7 @@ struct WarpProduct {
 
   template <int kDepth, bool kSumsLeftRows, bool kSumsRightRows, typename Left, typename Right>
   __device__ __forceinline__ void add(const Left& left, const Right& right) {
-#pragma unroll 2
+#pragma unroll 4
     for (int k = 0; k < kDepth; k += 16) {
       uint32_t a[kM / 16][4], b[4];
       LZ_EACH(i, kM / 16) left.template read<kSumsLeftRows>(a[i], m + 16 * i, k);

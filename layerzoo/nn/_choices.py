@@ -42,7 +42,7 @@ def build_activation(activation: Activation, negative_slope: float = 0.01) -> nn
         return activation()
     if isinstance(activation, nn.Module):
         return copy.deepcopy(activation)
-    if not callable(activation):
+    if isinstance(activation, type) or not callable(activation):
         raise TypeError(
             f"activation must be a name, a module, a function or None, got {activation!r}"
         )

@@ -32,7 +32,7 @@ def pool(groups: Sequence[Tensor], scale: float, mlp: Any, skip: Any, activation
         check_like_weight("features", features, weight)
     if units is None:
         return _call_modules(groups, scale, mlp, skip, activation)
-    dtype, has_skip = compute_dtype(weight), skip is not None
+    dtype, has_skip = compute_dtype(units[0].weight), skip is not None
     options = torch.are_deterministic_algorithms_enabled(), scale, has_skip
     job = _eager.Job(groups, units, dtype, dtype, options)
     rows = groups[3].shape if len(groups) > 2 else points.shape[:2]
@@ -43,6 +43,13 @@ def pool(groups: Sequence[Tensor], scale: float, mlp: Any, skip: Any, activation
     ):
         return _compose(job)
     return _eager.run(_SET_ABSTRACTION, job, rows)
+
+
+def leading(values: Tensor, count: int) -> Tensor:
+    """The first `count` rows of each cloud, contiguous."""
+    if torch.compiler.is_exporting():  # A trace of the view would rule out B = 1.
+        return values.index_select(1, torch.arange(count, device=values.device))
+    return values[:, :count].contiguous()
 
 
 def _units(mlp: Any, skip: Any, activation: Any) -> list[Unit] | None:
@@ -70,8 +77,7 @@ def _members(groups: Sequence[Tensor]) -> tuple[Tensor | None, Tensor]:
 def _of_centers(groups: Sequence[Tensor]) -> Tensor:
     if len(groups) > 4:
         return gather_neighbors(groups[0], groups[4])
-    leading = groups[0].narrow_copy if torch.compiler.is_exporting() else groups[0].narrow
-    return leading(1, 0, groups[2].shape[1])  # A trace of the view would rule out B = 1.
+    return leading(groups[0], groups[2].shape[1])
 
 
 def _call_modules(

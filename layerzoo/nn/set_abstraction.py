@@ -101,10 +101,11 @@ class SetAbstraction(torch.nn.Module):
         if self.radius is None:
             return points.new_zeros(points.shape[0], 1, 3), self._pool(features, points)
         count = (points.shape[1] + self.stride - 1) // self.stride
-        if sampled and torch.compiler.is_exporting():  # `contiguous` would rule out B = 1.
-            centers, chosen = points.narrow_copy(1, 0, count), ()
-        elif sampled or self.stride == 1:
-            centers, chosen = points[:, :count].contiguous(), ()
+        chosen: tuple[Tensor, ...]
+        if self.stride == 1:
+            centers, chosen = points, ()
+        elif sampled:
+            centers, chosen = _grouped_mlp.leading(points, count), ()
         else:
             rows = farthest_point_sample(points, count)
             centers, chosen = gather_neighbors(points, rows), (rows,)
@@ -119,6 +120,7 @@ class SetAbstraction(torch.nn.Module):
             rows = self._pool(features.unsqueeze(1), points.unsqueeze(1)).squeeze(1)
             ends = torch.arange(clouds + 1, device=offsets.device, dtype=offsets.dtype)
             return points.new_zeros(clouds, 3), reduce_segments(rows, offsets), ends
+        chosen: tuple[Tensor, ...]
         if self.stride == 1:
             centers, ends, chosen = points, offsets, ()
         else:

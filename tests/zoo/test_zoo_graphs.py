@@ -14,7 +14,7 @@ SMALL = {
     models.Stack: {"widths": (32,), "embedding": 16},
     models.DGCNN: {"widths": (16, 16), "embedding": 16, "k": 6},
     models.PointNet2: {"strides": (2,), "radii": (0.4,), "k": (16,), "widths": ((32, 32, 32),)},
-    models.PointNeXt: {"strides": (2,), "radius": 0.4},
+    models.PointNeXt: {"strides": (2, 2), "radius": 0.4},
 }
 
 
