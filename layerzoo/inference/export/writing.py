@@ -73,7 +73,8 @@ def _import_backend(form: str) -> Any:
         return importlib.import_module(f"{__package__}.{form}")
     except ModuleNotFoundError as error:
         raise UserError(
-            f'ONNX export needs {error.name}. Install it with pip install "layerzoo[onnx]".'
+            f"ONNX export needs {error.name}. Install layerzoo's `onnx` extra, "
+            "or run pip install onnxruntime onnxscript."
         ) from error
 
 
