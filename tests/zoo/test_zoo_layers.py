@@ -1,5 +1,7 @@
 """Each fused layer against its plain twin: values, gradients and running statistics."""
 
+import copy
+
 import pytest
 import torch
 from support.plain_layers import as_plain
@@ -111,12 +113,13 @@ def test_edge_conv_without_any_edge(device):
     assert found["norm.running_var"].isfinite().all()
 
 
+@pytest.mark.parametrize("layer_class", [nn.EdgeConv, nn.NeighborConv, nn.NeighborPool])
 @pytest.mark.parametrize("stray", [75, -2, 2**32])
-def test_edge_conv_refuses_an_index_out_of_range(stray):
+def test_an_index_out_of_range_is_refused(layer_class, stray):
     points, features, index = graph("cpu")
     index[1, 3, 2] = stray
     with pytest.raises(IndexError, match=f"got {stray}"):
-        nn.EdgeConv(6, 8, 7)(points, features, index)
+        layer_class(6, 8, 7)(points, features, index)
 
 
 @modes
@@ -195,6 +198,16 @@ def test_norm_and_pooling_match_their_twin(device, dtype, training, method, rows
     assert_matches_twin(layer, with_exact_products(layer, x) if dtype.itemsize == 2 else x)
 
 
+def test_a_large_product_is_made_again_for_the_gradient(device):
+    layer = prepared(Pooled("max_pool", 2, 520), device)
+    x = with_exact_products(layer, torch.randn(811, 10, 2, device=device))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()), lambda x: x):
+        copy.deepcopy(layer)(x)
+    assert max(saved) == 811 * 520
+    assert_matches_twin(layer, x)
+
+
 @pytest.mark.cuda
 @modes
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -270,7 +283,9 @@ def test_a_max_passes_nan_on_to_its_own_group(device, method):
     torch.testing.assert_close(found, as_plain(layer)(*inputs), equal_nan=True)
 
 
-@pytest.mark.parametrize("settings", [{"momentum": None}, {"track_running_stats": False}])
+@pytest.mark.parametrize(
+    "settings", [{"momentum": 0.4}, {"momentum": None}, {"track_running_stats": False}]
+)
 def test_other_settings_of_the_norm(device, settings):
     layer = nn.EdgeConv(6, 8, 7)
     layer.norm = torch.nn.BatchNorm1d(8, eps=0.1, **settings)
