@@ -39,8 +39,20 @@ def share_and_track(norm: Any, moments: Tensor) -> tuple[Tensor, str]:
     if group := process_group(norm):
         moments = _merge_ranks(moments, group)
     if norm.training and norm.track_running_stats and norm._buffers["running_mean"] is not None:
-        track(moments, norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.momentum)
+        running = norm.running_mean, norm.running_var, norm.num_batches_tracked
+        if not torch.compiler.is_compiling():
+            _refuse_captured(running[0], moments)
+        track(moments, *running, norm.momentum)
     return moments, group
+
+
+def _refuse_captured(buffer: Tensor, moments: Tensor) -> None:
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    if is_wrapped(moments) and not is_wrapped(buffer):
+        raise RuntimeError(
+            "a BatchNorm in training can't update its running statistics under torch.func: call "
+            "eval(), pass the buffers in, or use torch.func.replace_all_batch_norm_modules_"
+        )
 
 
 def process_group(norm: Any) -> str:

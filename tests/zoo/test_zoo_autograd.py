@@ -95,6 +95,19 @@ def test_every_way_to_a_jacobian_agrees(device, name):
     assert_close(func.vmap(call)(torch.stack([x, tangent])), torch.stack([call(x), call(tangent)]))
 
 
+@pytest.mark.parametrize("name", ["edge_conv", "neighbor_conv", "stage"])
+def test_running_statistics_move_under_vmap_only_if_each_sample_has_its_own(name):
+    layer, inputs = case(name)
+    with pytest.raises(RuntimeError, match="can't update its running statistics"):
+        func.vmap(as_function(layer, inputs))(inputs[1][None])
+    members = [layer, unsettle(copy.deepcopy(layer))]
+    weights, buffers = func.stack_module_state(members)
+    call = func.vmap(lambda *state: features_of(func.functional_call(layer, state, (*inputs,))))
+    found = call(weights, buffers)
+    assert_close(found, torch.stack([features_of(member(*inputs)) for member in members]))
+    assert_close(buffers, func.stack_module_state(members)[1])
+
+
 @pytest.mark.parametrize("name", [*LAYERS, "cupy_pool", "head"])
 def test_a_hook_on_any_child_is_called_once_and_changes_nothing(name):
     if name == "head":
