@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from support.cli import run_cli, train
+from support.cli import TINY_SHAPES, run_cli, train
 from support.guide import ROOT, blocks
+from support.runs import history
 from support.scenes import write_villages
 
 from layerzoo import io
@@ -118,6 +119,15 @@ def test_the_training_page(tmp_path):
     for name, weight in model.state_dict().items():
         assert torch.equal(weight, stored[f"model.{name}"]), name
     assert model(torch.rand(3, 40, 3)).shape == (3, 2)
+
+
+def test_a_task_of_ones_own(tmp_path):
+    page = "docs/lightning.md"
+    (tmp_path / "my_task.py").write_text(blocks("python", page)[1])
+    small = *TINY_SHAPES, "model.widths=[8]", "trainer.max_epochs=3"
+    result = train("run", *commands(page, "python train.py")[0], *small)
+    assert result["score"] == min(row["val_error"] for row in history(tmp_path / "run"))
+    assert result["test"]["error"] == pytest.approx(result["test"]["loss"])
 
 
 @pytest.mark.slow
