@@ -21,7 +21,7 @@ def load_ellipsoids(num_points: int, train_size: int = 512, test_size: int = 64)
 class NormalEstimation(Regression):
     """A normal and its opposite are equally right."""
 
-    monitor = "val/angle"
+    monitor, monitor_mode = "val/angle", "min"
 
     def objective(self, prediction, batch):
         return 1 - F.cosine_similarity(prediction, batch.labels, dim=-1).abs().mean()

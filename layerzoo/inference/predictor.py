@@ -77,8 +77,9 @@ class Predictor:
         settings, scenes = description.preprocessing, None
         self.feature_names = [f"feature_{i}" for i in range(description.in_features)]
         if self.task not in ("classification", "segmentation"):
+            task = "a task of your own" if self.task == "custom" else self.task
             raise UserError(
-                f"{stored.path} was trained for {self.task}; only classifiers and segmenters "
+                f"{stored.path} was trained for {task}; only classifiers and segmenters "
                 "predict labels. Run it through layerzoo.load_model."
             )
         if self.task == "segmentation" and "label_field" in settings:

@@ -5,10 +5,11 @@ from lightning.pytorch import Callback
 from layerzoo import callbacks
 from layerzoo.checkpoint.components import factory
 from layerzoo.errors import UserError
-from layerzoo.runner.monitor import Monitor, mode_of
+from layerzoo.runner.monitor import Monitor
 from layerzoo.runner.run_folder import Config
 from layerzoo.runner.safeguards import KeepScheduleInStep, StopAtMaxSteps
 from layerzoo.runner.trainer_setup import Rank
+from layerzoo.scores import mode_of
 
 
 def build_callbacks(config: Config, monitor: Monitor, rank: Rank) -> list[Callback]:

@@ -84,6 +84,8 @@ def opening(
     choices = description.config["choices"]
     if description.loss and "MSE" in description.loss["_target_"]:
         choices = {**choices, "loss": "mse"}
+    if not getattr(type(task), "objective", task).__module__.startswith("layerzoo."):
+        choices = {**choices, "loss": None}  # the task's own objective may not use it
     groups = ("data", "model", "layer", "loss", "optimizer")
     chosen = " ".join(f"{group}={choices[group]}" for group in groups if choices.get(group))
     splits = getattr(data.module, "splits", None)

@@ -9,7 +9,8 @@ from torch.optim.lr_scheduler import StepLR
 from layerzoo.checkpoint.components import Spec, factory, is_switched_off, locate
 from layerzoo.checkpoint.options import check_options, check_type, named_parameters
 from layerzoo.errors import UserError
-from layerzoo.runner.monitor import Monitor, mode_of
+from layerzoo.runner.monitor import Monitor
+from layerzoo.scores import mode_of
 from layerzoo.tasks import ParameterGroups, Schedule
 from layerzoo.tasks.schedule import FILLED_IN
 

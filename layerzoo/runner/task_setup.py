@@ -32,7 +32,10 @@ def task_class(choice: str | Spec, trust: Trust = None) -> Any:
             raise UserError(f"{choice['_target_']} must be a Task or another LightningModule.")
         return found
     if choice not in _TASKS:
-        raise UserError(f"Unknown task {choice}. {suggest(str(choice), _TASKS)}")
+        raise UserError(
+            f"Unknown task {choice}. {suggest(str(choice), _TASKS)} For one of your own, give "
+            "task._target_=module.Class."
+        )
     return _TASKS[choice]
 
 

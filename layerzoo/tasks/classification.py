@@ -28,7 +28,6 @@ class Classification(Task):
 
     kind: ClassVar[str] = "classification"
     monitor: ClassVar[str] = "val/accuracy"
-    monitor_mode: ClassVar[str] = "max"
     score_names: ClassVar[tuple[str, ...]] = ("loss", "accuracy", "mean_class_accuracy")
 
     def __init__(

@@ -18,6 +18,7 @@ from layerzoo.checkpoint.models import unwrapped
 from layerzoo.data.batches import AnyBatch, Batch, PackedBatch, to_batch
 from layerzoo.errors import UserError
 from layerzoo.recording import record_attributes
+from layerzoo.scores import mode_of
 from layerzoo.tasks.optimization import ParameterGroups
 from layerzoo.tasks.schedule import Cosine, Schedule
 from layerzoo.tasks.totals import Totals, first_clouds, own_samples
@@ -51,9 +52,16 @@ class Task(LightningModule):
     monitor: ClassVar[str] = "val/loss"
     """The score that picks the best checkpoint, unless another is named."""
     monitor_mode: ClassVar[str] = "min"
+    """Or "max". A subclass that names a `monitor` needs it only where that name doesn't tell."""
     score_names: ClassVar[tuple[str, ...]] = ("loss",)
     takes_none: ClassVar[bool] = True
     """Tells `CloudDataModule` that a rank with no batch left can be handed None."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "monitor" in vars(cls) and "monitor_mode" not in vars(cls):
+            fix = f'give {cls.__name__} a monitor_mode = "max" or "min"'
+            cls.monitor_mode = mode_of(cls.monitor, fix)
 
     def __init__(
         self,

@@ -113,6 +113,17 @@ def test_a_task_with_its_own_starting_hooks_scores_each_pass_alone():
     assert task.results["val"]["samples"] == 12
 
 
+def test_a_subclass_monitor_goes_the_way_that_its_name_says():
+    def mode(base, **attributes):
+        return type("Own", (base,), attributes).monitor_mode
+
+    assert mode(Regression, monitor="val/accuracy") == mode(Segmentation) == "max"
+    assert mode(Classification, monitor="val/loss") == "min"
+    assert mode(Regression, monitor="val/psnr", monitor_mode="max") == "max"
+    with pytest.raises(UserError, match="give Own a monitor_mode"):
+        mode(Regression, monitor="val/psnr")
+
+
 def test_a_model_can_add_a_loss_and_outputs():
     model, labels = Penalised(), TASKS["classification"][2]
     expected = cross_entropy(model(POINTS)["output"], labels) + model(POINTS)["loss"]
