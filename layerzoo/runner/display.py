@@ -27,7 +27,7 @@ class Display(Callback):
 
     def __init__(self, *, silent: bool, bar: bool) -> None:
         self._silent, self._console = silent, Console()
-        self._draws = bar and not silent and self._console.is_terminal
+        self.draws = bar and not silent and self._console.is_terminal
         self._bar: Progress | None = None
         self._drawn = 0.0
 
@@ -61,7 +61,7 @@ class Display(Callback):
             self._bar = None
 
     def _begin(self, trainer: Trainer, title: str, steps: float) -> None:
-        if self._draws and not trainer.progress_bar_callback:
+        if self.draws and not trainer.progress_bar_callback:
             columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
             self._bar = Progress(
                 title, *columns, console=self._console, auto_refresh=False, transient=True

@@ -79,8 +79,9 @@ def train(job: tuple[Config, str | None], world: World, signals: StopSignals) ->
             seconds_apart=settings.checkpoint_seconds,
         )
         chosen = build_callbacks(config, watched, rank)
+        bar = [display] if display.draws else []
         trainer = rank.trainer(
-            [StopOnSignals(signals), *chosen, display, recorder],
+            [StopOnSignals(signals), *chosen, *bar, recorder],
             build_loggers(config["logger"], folder, chosen),
             folder.path,
         )
