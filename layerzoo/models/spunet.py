@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from layerzoo.models.voxel_model import Axes, VoxelModel, batch_norm, per_level, stem_channels
-from layerzoo.nn import SparseConv, SparseTensor, SubmanifoldConv
-from layerzoo.nn._lean_layers import LeanInverseConv, LinearNorm, Stem
+from layerzoo.nn import SparseTensor, SubmanifoldConv
+from layerzoo.nn._lean_layers import LeanInverseConv, LeanSparseConv, LinearNorm, Stem
 from layerzoo.nn._residual_pair import residual_pair
 from layerzoo.nn._row_layers import RowLinear
 from layerzoo.ops._checks import as_counts
@@ -27,6 +27,7 @@ class ResidualBlock(nn.Module):
             self.shortcut = LinearNorm(
                 RowLinear(before, after, bias=False), batch_norm(after, None)
             )
+            self.shortcut.keeps_product = False
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         residual = x.features if self.shortcut is None else self.shortcut(x.features)
@@ -40,7 +41,7 @@ def _blocks(before: int, width: int, depth: int) -> nn.Sequential:
 class DownStage(nn.Module):
     def __init__(self, before: int, width: int, depth: int) -> None:
         super().__init__()
-        self.down = SparseConv(before, width, 2, 2, bias=False, norm=batch_norm(width))
+        self.down = LeanSparseConv(before, width, 2, 2, bias=False, norm=batch_norm(width))
         self.blocks = _blocks(width, width, depth)
 
     def forward(self, x: SparseTensor) -> SparseTensor:

@@ -10,7 +10,7 @@ from layerzoo.models.voxel_model import batch_norm
 from layerzoo.nn import PatchAttention, SparseTensor, SubmanifoldConv
 from layerzoo.nn._attention_block import attention_block
 from layerzoo.nn._conv_block import conv_block
-from layerzoo.nn._lean_layers import Stem
+from layerzoo.nn._lean_layers import LinearNorm, Stem
 from layerzoo.nn._row_layers import FeedForward, RowLinear, RowNorm
 from layerzoo.ops._checks import as_count, as_number
 from layerzoo.reference.serialize import CURVES
@@ -82,8 +82,8 @@ class GridUnpool(nn.Module):
 
     def __init__(self, before: int, skipped: int, after: int) -> None:
         super().__init__()
-        self.coarse = nn.Sequential(RowLinear(before, after), batch_norm(after, "gelu"))
-        self.skip = nn.Sequential(RowLinear(skipped, after), batch_norm(after, "gelu"))
+        self.coarse = LinearNorm(RowLinear(before, after), batch_norm(after, "gelu"))
+        self.skip = LinearNorm(RowLinear(skipped, after), batch_norm(after, "gelu"))
 
     def forward(self, x: SparseTensor, skip: SparseTensor) -> tuple[Tensor, Tensor]:
         assert x.grid.voxels is not None

@@ -1,6 +1,5 @@
 """What the scene networks share: the way from points to voxels and back, and their heads."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from layerzoo.models.heads import classifier
 from layerzoo.nn import BatchNormAct, SparseTensor, VoxelGrid
 from layerzoo.nn._checks import check_like_weight
 from layerzoo.ops import Voxels, reduce_segments, voxelize
+from layerzoo.ops._cells_from_zero import cells_from_zero
 from layerzoo.ops._checks import (
     as_count,
     as_list,
@@ -20,7 +20,6 @@ from layerzoo.ops._checks import (
     check_floats,
     check_indices,
     check_same_device,
-    wide_type,
 )
 from layerzoo.recording import records_arguments
 
@@ -132,17 +131,6 @@ class CloudClassifier(nn.Module):
 
     def forward(self, levels: Sequence[SparseTensor]) -> Tensor:
         return self.output(reduce_segments(levels[-1].features, levels[-1].grid.offsets, "mean"))
-
-
-def cells_from_zero(points: Tensor, size: float, offsets: Tensor) -> Tensor:
-    """`floor(points / size)`, less the least of each cloud's finite points."""
-    points = points.detach().to(wide_type(points.dtype))
-    # Given a Python number, a GPU multiplies by its inverse, and some points change their cell.
-    cells = (points / points.new_full((), size)).floor()
-    finite = cells.where(cells.isfinite().all(1, keepdim=True), math.inf)
-    rows = torch.arange(points.shape[0], device=points.device, dtype=offsets.dtype)
-    cloud = torch.bucketize(rows, offsets[1:-1], right=True)
-    return cells - reduce_segments(finite, offsets, "min").index_select(0, cloud)
 
 
 def stem_channels(in_features: int, xyz_features: Axes) -> int:

@@ -1,12 +1,15 @@
 """What the layers share that shape autograd's graph by hand, to spare the host or memory."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from layerzoo.nn._fusing import BATCH_NORMS, is_stock, kernel_activation
+from layerzoo.nn._statistics import kernel_running
+from layerzoo.nn.batch_norm_act import BatchNormAct
+from layerzoo.ops._checks import wide_type
 from layerzoo.ops._transforms import is_transformed
 
 
@@ -42,36 +45,25 @@ def composed_gradients(
     return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
 
-def made_again(tensor: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[Any]:
-    """Ops within it don't keep `tensor`: their backward pass calls `make`, under today's autocast.
+class Norm(NamedTuple):
+    """A `BatchNormAct` as its kernels take it."""
 
-    Hooks on saved tensors don't nest, so a caller's own, such as checkpointing's, take precedence.
-    """
-    if not is_eager() or not torch.is_grad_enabled() or _has_saving_hooks():
-        return nullcontext()
-    kind = tensor.device.type
-    dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    identity = id(tensor)  # The hooks live as long as the graph, and must not hold the tensor.
-
-    def pack(saved: Tensor) -> tuple[Tensor, int] | None:
-        return None if id(saved) == identity else (saved.detach(), saved._version)
-
-    def unpack(packed: tuple[Tensor, int] | None) -> Tensor:
-        if packed is None:
-            with torch.no_grad(), torch.autocast(kind, dtype, enabled):
-                return make()
-        if packed[0]._version != packed[1]:  # which torch checks only without hooks
-            raise RuntimeError(
-                "a tensor that the gradient needs has been modified by an inplace operation"
-            )
-        return packed[0]
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    affine: tuple[Tensor, Tensor]
+    running: tuple[Any, ...]
+    settings: tuple[float, float, bool]  # eps, the slope below 0, and whether it is GELU
+    training: bool
 
 
-def _has_saving_hooks() -> bool:
-    hooks: Any = torch._C._autograd
-    return (
-        not hooks._saved_tensors_hooks_is_enabled()
-        or hooks._top_saved_tensors_default_hooks(True) is not None
-    )
+def norm_of(outer: Any, dtype: torch.dtype) -> Norm | None:
+    """None unless kernels can stand in for all of `outer`, on rows of `dtype`."""
+    if not is_stock(outer, BatchNormAct):
+        return None
+    norm, activation = outer._modules["norm"], kernel_activation(outer._modules["activation"])
+    if activation is None or not is_stock(norm, *BATCH_NORMS):
+        return None
+    gain, shift = norm._parameters.get("weight"), norm._parameters.get("bias")
+    mean, wide = norm._buffers["running_mean"], wide_type(dtype)
+    if mean is None or gain is None or shift is None or gain.dtype != wide:
+        return None
+    running = kernel_running(norm, wide) if norm.training else (mean, norm._buffers["running_var"])
+    return running and Norm((gain, shift), running, (norm.eps, *activation), norm.training)

@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerzoo.nn._fusing import BATCH_NORMS, is_stock, kernel_activation
-from layerzoo.nn._nodes import composed_gradients, direct_apply, is_eager, needs_composed_gradient
-from layerzoo.nn._statistics import kernel_running
-from layerzoo.nn.batch_norm_act import BatchNormAct
+from layerzoo.nn._fusing import is_stock
+from layerzoo.nn._nodes import (
+    composed_gradients,
+    direct_apply,
+    is_eager,
+    needs_composed_gradient,
+    norm_of,
+)
 from layerzoo.nn.sparse_conv import SubmanifoldConv
 from layerzoo.nn.sparse_tensor import SparseTensor
 from layerzoo.ops import _batch_norm_act as steps
 from layerzoo.ops import convolve
-from layerzoo.ops._checks import wide_type
 from layerzoo.ops.neighbor_table import NeighborTable
 
 # Inside the node no gradient is recorded, and the arguments are known to fit.
@@ -56,26 +59,13 @@ def residual_pair(
 
 
 def _unit_of(layer: Any, dtype: torch.dtype) -> _Unit | None:
-    outer = layer._modules.get("norm")
-    if not is_stock(layer, SubmanifoldConv) or not is_stock(outer, BatchNormAct):
+    if not is_stock(layer, SubmanifoldConv) or layer.bias is not None:
         return None
-    norm, activation = outer._modules["norm"], kernel_activation(outer._modules["activation"])
-    if (
-        not is_stock(norm, *BATCH_NORMS)
-        or activation is None
-        or activation[1]
-        or activation[0] == 1
-    ):
+    weight, norm = layer._parameters.get("weight"), norm_of(layer._modules.get("norm"), dtype)
+    # The result must tell the gate, which takes a leaky ReLU.
+    if weight is None or norm is None or norm.settings[2] or norm.settings[1] == 1:
         return None
-    own, affine, buffers = layer._parameters, norm._parameters, norm._buffers
-    parameters = own.get("weight"), affine.get("weight"), affine.get("bias")
-    mean, wide = buffers["running_mean"], wide_type(dtype)
-    if layer.bias is not None or mean is None or any(value is None for value in parameters):
-        return None
-    running = kernel_running(norm, wide) if norm.training else (mean, buffers["running_var"])
-    if running is None or parameters[1].dtype != wide:
-        return None
-    return _Unit(parameters, running, (norm.eps, *activation), norm.training)
+    return _Unit((weight, *norm.affine), *norm[1:])
 
 
 def _share_a_table(first: SubmanifoldConv, second: SubmanifoldConv, x: SparseTensor) -> bool:

@@ -14,7 +14,7 @@ class RowLinear(nn.Linear):
     """Under autocast it costs the host the same for any number of rows, and launches no casts."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(_as_computed(input), self.weight, self.bias)
+        return linear(as_computed(input), self.weight, self.bias)
 
 
 class RowNorm(nn.LayerNorm):
@@ -37,7 +37,7 @@ class FeedForward(nn.Module):
         self.contract = RowLinear(hidden, channels)
 
     def forward(self, rows: Tensor, residual: Tensor, scale: Tensor | None = None) -> Tensor:
-        expand, contract, rows = self.expand, self.contract, _as_computed(rows)
+        expand, contract, rows = self.expand, self.contract, as_computed(rows)
         is_plain = is_stock(expand, RowLinear) and is_stock(contract, RowLinear)
         if not is_plain or residual.dtype != rows.dtype:
             return add_scaled(residual, contract(F.gelu(expand(rows))), scale)
@@ -45,6 +45,6 @@ class FeedForward(nn.Module):
         return feed_forward(rows, *parameters, residual, scale)
 
 
-def _as_computed(rows: Tensor) -> Tensor:
+def as_computed(rows: Tensor) -> Tensor:
     dtype = compute_dtype(rows)
     return rows if rows.dtype == dtype else rows.to(dtype)

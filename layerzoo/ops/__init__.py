@@ -4,6 +4,7 @@
 from layerzoo.ops import (  # noqa: F401
     _batch_norm,
     _batch_norm_act,
+    _cells_from_zero,
     _layer_norm,
     _linear,
     _neighbor_filter,

@@ -21,6 +21,12 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (_linear if has_kernel(rows, weight) else reference.linear)(rows, weight, bias)
 
 
+def linear_gradients(grad: Tensor, rows: Tensor, weight: Tensor, needs_rows: bool) -> Any:
+    """Of the rows, the weight and the bias, in a backward pass that isn't recorded."""
+    gradient = _linear_gradient if has_kernel(rows, weight) else reference.linear_backward
+    return gradient(grad, rows, weight, needs_rows)
+
+
 def feed_forward(rows: Tensor, *rest: Any) -> Tensor:
     """`residual + scale * linear(GELU(linear(rows)))`, with the arguments of its reference.
 

@@ -12,8 +12,9 @@ from layerzoo.ops._transforms import is_transformed
 from layerzoo.reference import convolve as reference
 
 _MASK_SLOTS = 32  # rows are ordered by a 32-bit mask of their filled slots
-# Fewer rows than this all run at once on an H100, so the fullest tile sets the time in any order.
-_ROWS_WORTH_ORDERING = 16_384
+# On an H100, fewer rows of 27 slots all run at once, so the fullest tile sets the time in any
+# order. With fewer slots, it takes more rows to repay the sort.
+_ENTRIES_WORTH_ORDERING = 16_384 * 27
 
 
 class Prepared(NamedTuple):
@@ -106,7 +107,7 @@ def _outlives_this_call(rows: Tensor) -> bool:
 def order_rows(rows: Tensor) -> Tensor | None:
     if not rows.is_cuda or not 1 < rows.shape[1] <= _MASK_SLOTS:
         return None
-    if not torch.compiler.is_compiling() and rows.shape[0] < _ROWS_WORTH_ORDERING:
+    if not torch.compiler.is_compiling() and rows.numel() < _ENTRIES_WORTH_ORDERING:
         return None
     return _order(rows)
 

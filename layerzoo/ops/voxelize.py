@@ -94,7 +94,11 @@ class Voxels:
     def _pick(self, values: Tensor, places: Tensor, order: Tensor | None) -> Tensor:
         """The member at each voxel's place in `order`, and 0 for a row that is no voxel."""
         if self._host_offsets is not None:
-            return values.index_select(0, places if order is None else order[places])
+            members = places if order is None else order[places]
+            if values.dim() != 2:
+                return values.index_select(0, members)
+            # On a GPU, index_select takes a block for each row of 16 bytes.
+            return values.gather(0, members[:, None].expand(-1, values.shape[1]))
         members = places if order is None else F.pad(order, (0, 1))[places]
         members = members.where(self._starts.diff() > 0, -1)
         return torch.cat([values, values.new_zeros(1, *values.shape[1:])])[members]

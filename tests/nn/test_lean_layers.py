@@ -5,51 +5,62 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from layerzoo import nn
-from layerzoo.nn._lean_layers import LeanInverseConv, LinearNorm, Stem
+from layerzoo.nn._lean_layers import LeanInverseConv, LeanSparseConv, LinearNorm, Stem
 from layerzoo.nn._row_layers import RowLinear
 from layerzoo.ops import voxelize
 
+PLAIN = nn.SubmanifoldConv, nn.SparseConv, nn.InverseConv, torch.nn.Sequential
+LEAN = Stem, LeanSparseConv, LeanInverseConv, LinearNorm
 
-def net_of(device, stem=Stem, up=LeanInverseConv, last=LinearNorm):
+
+def net_of(device, classes, keeps=False):
     torch.manual_seed(0)
+    stem, down, up, last = classes
     layers = [
-        stem(3, 8, 5, norm=nn.BatchNormAct(8)),
-        nn.SparseConv(8, 8),
-        up(8, 8, norm=nn.BatchNormAct(8)),
-        last(RowLinear(8, 4), nn.BatchNormAct(4)),
+        stem(3, 8, 5, bias=False, norm=nn.BatchNormAct(8, "gelu")),
+        down(8, 8, bias=False, norm=nn.BatchNormAct(8)),
+        up(8, 8, bias=False, norm=nn.BatchNormAct(8)),
+        last(RowLinear(8, 4, bias=keeps), nn.BatchNormAct(4, None)),
     ]
-    return torch.nn.ModuleList(layers).to(device), torch.randn(200, 3).to(device)
+    layers[3].keeps_product = keeps
+    return torch.nn.ModuleList(layers).to(device), torch.randn(200, 3).to(device).requires_grad_()
 
 
 def run(net, points):
     voxels = voxelize(points, 0.5, levels=2)
     fine = net[0](nn.SparseTensor(voxels.pool(points), nn.VoxelGrid.of(voxels)))
-    return net[3](net[2](net[1](fine), fine).features).float().sin().sum()
+    return net[3](net[2](net[1](fine), fine).features)
 
 
-@pytest.mark.parametrize("is_mixed", [False, True])
-@pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_gradients_are_those_of_the_plain_layers(device, is_mixed, is_checkpointed):
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("way", ["plain", "autocast", "checkpoint", "twice"])
+def test_the_nodes_are_the_plain_layers(device, way, keeps):
     outcomes = []
-    for classes in ((), (nn.SubmanifoldConv, nn.InverseConv, torch.nn.Sequential)):
-        net, points = net_of(device, *classes)
-        with torch.autocast(device.type, torch.bfloat16, is_mixed):
-            if is_checkpointed:
-                loss = checkpoint(run, net, points, use_reentrant=False)
+    for classes in (PLAIN, LEAN):
+        net, points = net_of(device, classes, keeps)
+        if way == "twice":
+            net, points = net.double(), points.double()
+        with torch.autocast(device.type, torch.bfloat16, way == "autocast"):
+            if way == "checkpoint":
+                out = checkpoint(run, net, points, use_reentrant=False)
             else:
-                loss = run(net, points)
-        outcomes.append(torch.autograd.grad(loss, list(net.parameters())))
-    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+                out = run(net, points)
+        leaves = [points, *net.parameters()]
+        found = torch.autograd.grad(out.float().sin().sum(), leaves, create_graph=way == "twice")
+        if way == "twice":
+            found = torch.autograd.grad(found[0].square().sum(), leaves)
+        outcomes.append((out, found, list(net.buffers())))
+    assert "NormedProduct" in out.grad_fn.name()
+    torch.testing.assert_close(*outcomes)
 
 
-def test_the_inputs_of_the_norms_are_not_kept():
-    (net, points), kept = net_of("cpu"), []
-    for norm in (net[0].norm, net[2].norm, net[3][1]):
-        norm.register_forward_pre_hook(
-            lambda _, rows: kept.append(weakref.ref(rows[0].untyped_storage()))
-        )
-    loss = run(net, points)
-    assert [storage() is not None for storage in kept] == [True, False, False]
-    net[2].norm.norm.weight.detach().zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+def test_only_each_layers_input_and_the_stems_product_are_kept():
+    net, points = net_of("cpu", LEAN)
+    saved, tables = [], []
+    net[0].register_forward_hook(
+        lambda layer, _, out: tables.append(weakref.ref(out.grid._own_table(layer.window)))
+    )
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), lambda t: t):
+        out = run(net, points.detach())
+    assert sum(len(shape) == 2 and shape[0] > 8 for shape in saved) == 5
+    assert out.grad_fn is not None and tables[0]() is None

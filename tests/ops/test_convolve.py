@@ -64,7 +64,7 @@ def dtype(request):
 
 @pytest.fixture(autouse=True)
 def small_tables_are_ordered(monkeypatch):
-    monkeypatch.setattr(neighbor_table, "_ROWS_WORTH_ORDERING", 200)
+    monkeypatch.setattr(neighbor_table, "_ENTRIES_WORTH_ORDERING", 1000)
 
 
 def assert_exact(index, sources, channels, dtype, device, transposed=False, layout="contiguous"):
