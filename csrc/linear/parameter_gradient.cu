@@ -5,7 +5,7 @@
 namespace layerzoo {
 namespace {
 
-constexpr int kStageRows = kDepth<Half>, kPanelPieces = kStageRows * kLinePieces;
+constexpr int kStageRows = kDepth<Half>;
 
 struct Splitting {
   Sizing sizing;
@@ -26,6 +26,7 @@ struct Column {
   static __device__ int piece() { return threadIdx.x % kPieces; }
   static __device__ int line() { return threadIdx.x / kPieces; }
   static __device__ int place() {
+    constexpr int kPanelPieces = kStageRows * kLinePieces;
     return piece() / kLinePieces * kPanelPieces + swizzled(line(), piece() % kLinePieces);
   }
 

@@ -9,6 +9,7 @@ from torch import nn
 from layerzoo import ops
 from layerzoo.nn import CrossEntropyLovaszLoss, PatchAttention
 from layerzoo.nn._row_layers import FeedForward, RowLinear
+from layerzoo.ops._linear import has_kernel
 
 SIZES = [
     (0, 8, 32),
@@ -72,6 +73,8 @@ def test_feed_forward_keeps_no_hidden_rows_and_calls_a_hooked_layer(device):
 @pytest.mark.cuda
 def test_the_kernels_keep_the_conventions():
     layer, rows = FeedForward(36, 144).cuda(), torch.randn(3000, 36).cuda().half()
+    if not has_kernel(rows, layer.expand.weight):
+        pytest.skip("the linear maps have no kernels for this card")
 
     def call(x, *_):
         with torch.autocast("cuda", cache_enabled=False):
