@@ -7,6 +7,7 @@ from torch import Tensor
 
 from layerzoo.ops._checks import wide_type
 from layerzoo.ops._registry import define
+from layerzoo.ops._transforms import is_transformed
 from layerzoo.ops.segments import reduce_segments
 
 
@@ -14,9 +15,8 @@ def cells_from_zero(points: Tensor, size: float, offsets: Tensor) -> Tensor:
     """`floor(points / size)`, less the least of each cloud's finite points."""
     points = points.detach().to(wide_type(points.dtype))
     has_kernel = points.is_cuda and points.dtype == torch.float32
-    return (_cells if has_kernel and not torch.compiler.is_compiling() else _composed)(
-        points, size, offsets
-    )
+    is_traced = torch.compiler.is_compiling() or is_transformed()
+    return (_cells if has_kernel and not is_traced else _composed)(points, size, offsets)
 
 
 def _composed(points: Tensor, size: float, offsets: Tensor) -> Tensor:

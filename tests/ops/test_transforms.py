@@ -17,6 +17,11 @@ CALLS = calls.CALLS | INNER_CALLS | {name: GPU_CALLS[name] for name in ("layer_n
 ONCE_DIFFERENTIABLE = {"sinkhorn_divergence", "packed_sinkhorn"}
 NEVER_TRANSFORMED = {
     # Layers choose other ops under a transform.
+    "_cells_from_zero",
+    "_feed_forward",
+    "_feed_forward_backward",
+    "_linear",
+    "_linear_backward",
     "_norm_act_train",
     "convolve_and_normalize",
     "convolve_back_and_add",
