@@ -1,7 +1,7 @@
 // A task sorts one cloud along one curve.
-#include <utility>
 #include <vector>
 
+#include "primitives/cpu_sort.h"
 #include "serialize/serialize.h"
 
 namespace layerzoo {
@@ -21,7 +21,7 @@ void serialize(const Serialization& op, CpuRuntime& runtime) {
         op.given_depth ? clamped_depth(op.given_depth[cloud]) : std::bit_width(extent);
   }
   runtime.parallel_for(op.curve_count * batch.clouds, 1, [&](int64_t begin, int64_t end) {
-    std::vector<std::pair<uint64_t, int32_t>> coded;
+    std::vector<KeyedRow> coded;
     for (int64_t task = begin; task < end; ++task) {
       const int64_t curve = task / batch.clouds, cloud = task % batch.clouds;
       const int64_t first = batch.start(cloud), last = first + batch.length(cloud);
@@ -30,7 +30,7 @@ void serialize(const Serialization& op, CpuRuntime& runtime) {
         coded.emplace_back(
             curve_code(op.coords, row, op.curves[curve], op.depth[cloud], op.levels()), row);
       }
-      std::sort(coded.begin(), coded.end());
+      sort_rows(coded.data(), std::ssize(coded));
       int32_t* order = op.order + curve * batch.rows + first;
       for (const auto& [code, row] : coded) *order++ = row;
     }

@@ -1,7 +1,7 @@
 // Clouds are sorted side by side, and one thread then numbers the runs.
 #include <algorithm>
-#include <utility>
 
+#include "primitives/cpu_sort.h"
 #include "voxelize/voxelize.h"
 
 namespace layerzoo {
@@ -12,7 +12,7 @@ void voxelize(const Voxelization& job, CpuRuntime& runtime) {
 
   constexpr uint64_t kInNoVoxel = ~uint64_t{0}, kOutOfRange = kInNoVoxel - 1;
   Cell* cells = runtime.scratch<Cell>(job.rows);
-  auto* keys = runtime.scratch<std::pair<uint64_t, int>>(job.rows);
+  auto* keys = runtime.scratch<KeyedRow>(job.rows);
   runtime.parallel_for(job.rows, grain_for(50), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       bool is_out;
@@ -24,7 +24,7 @@ void voxelize(const Voxelization& job, CpuRuntime& runtime) {
   });
   runtime.parallel_for(clouds.count, 1, [&](int64_t begin, int64_t end) {
     for (int64_t cloud = begin; cloud < end; ++cloud) {
-      std::sort(keys + clouds.start(cloud), keys + clouds.start(cloud + 1));
+      sort_rows(keys + clouds.start(cloud), clouds.start(cloud + 1) - clouds.start(cloud));
     }
   });
 
