@@ -9,16 +9,17 @@ namespace layerzoo {
 // For D <= kMaxSearchDimensions.
 template <typename T>
 Search nearest_search(const Chamfer<T>& op, int side, int64_t* nearest, T* squared) {
-  return {.dtype = std::is_same_v<T, double> ? DType::kFloat64 : DType::kFloat32,
-          .dimensions = static_cast<int>(op.dimensions),
-          .query = op.points[side],
-          .points = op.points[1 - side],
-          .query_batch = op.batch[side],
-          .batch = op.batch[1 - side],
-          .k = 1,
-          .as_rows = is_packed(op.batch[side]),
-          .index = nearest,
-          .squared_distance = squared};
+  Search search{.dtype = std::is_same_v<T, double> ? DType::kFloat64 : DType::kFloat32,
+                .dimensions = static_cast<int>(op.dimensions),
+                .query = op.points[side],
+                .points = op.points[1 - side],
+                .query_batch = op.batch[side],
+                .batch = op.batch[1 - side],
+                .k = 1};
+  search.as_rows = is_packed(op.batch[side]);
+  search.index = nearest;
+  search.squared_distance = squared;
+  return search;
 }
 
 // For any D: tries every point for one row of the batch.

@@ -18,7 +18,9 @@ const int* spatial_order(const Sampling& sampling, CudaRuntime& runtime) {
   }
   const Search search{.dtype = sampling.dtype,
                       .dimensions = sampling.dimensions,
+                      .query = nullptr,
                       .points = sampling.points,
+                      .query_batch = {},
                       .batch = batch};
   const int* order = nullptr;
   dispatch_space(search, [&]<typename Real, int kAxes>() {

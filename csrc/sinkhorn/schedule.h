@@ -32,7 +32,7 @@ struct Schedule {
 
 template <typename T>
 LZ_INLINE Schedule<T> make_schedule(double diagonal, double blur, double scaling) {
-  if (!std::isfinite(diagonal)) return {.is_finite = false};
+  if (!std::isfinite(diagonal)) return {.passes = 0, .is_finite = false};
   const double first = std::fmax(std::fmax(diagonal, blur), double{std::numeric_limits<T>::min()});
   const double last = std::fmax(blur, first * 0x1p-50);  // any finer, and 1 / scale² overflows
   int exponent;
@@ -41,6 +41,7 @@ LZ_INLINE Schedule<T> make_schedule(double diagonal, double blur, double scaling
   // The margin keeps devices from disagreeing when the ratio is a whole power of `scaling`.
   const double falling = std::ceil(std::log(last / first) / std::log(scaling) - 1e-9);
   return {.passes = 4 + static_cast<int64_t>(falling),
+          .is_finite = true,
           .unit = unit,
           .inverse_unit = static_cast<T>(1 / unit),
           .first = static_cast<T>(first / unit),
