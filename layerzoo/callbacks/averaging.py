@@ -18,18 +18,13 @@ class EMA(WeightAveraging):
     def __init__(self, decay: float = 0.999) -> None:
         if not 0 <= decay < 1:
             raise ValueError(f"decay must be in [0, 1), got {decay}")
-        self._average = _Average(decay)
-        super().__init__(multi_avg_fn=self._average)
+        super().__init__(multi_avg_fn=self._update)
+        self._decay, self._step = decay, 0
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
-        self._average.step = step_idx or 0
+        self._step = step_idx or 0
         return step_idx is not None
 
-
-class _Average:
-    def __init__(self, decay: float) -> None:
-        self.decay, self.step = decay, 0
-
-    def __call__(self, averages: Sequence[Tensor], weights: Sequence[Tensor], count: Any) -> None:
-        decay = min(self.decay, (1 + self.step) / (10 + self.step))
+    def _update(self, averages: Sequence[Tensor], weights: Sequence[Tensor], count: Any) -> None:
+        decay = min(self._decay, (1 + self._step) / (10 + self._step))
         get_ema_multi_avg_fn(decay)(averages, weights, count)

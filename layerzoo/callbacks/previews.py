@@ -26,13 +26,7 @@ class Previews(Callback):
         self._path, self._gallery = Path(folder, "reconstructions.png"), Gallery()
 
     def on_test_batch_end(
-        self,
-        trainer: Trainer,
-        task: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, task: LightningModule, outputs: Any, batch: Any, *_: Any
     ) -> None:
         if isinstance(task, Reconstruction) and outputs and trainer.is_global_zero:
             clouds = task.as_batch(batch).clouds(outputs["output"])

@@ -28,14 +28,9 @@ from layerzoo.signals import Stopped
 
 def run(catalog: Catalog, arguments: list[str]) -> int:
     """`arguments` are in Hydra's form. Returns the exit status."""
-    with (
-        _as_program(arguments),
-        catalog.searched(),
-        sweep.concluded() as outcome,
-        composition_errors(),
-    ):
-        hydra.main(config_path=None, config_name="config", version_base="1.3")(job)()
-    return outcome.status
+    main = hydra.main(config_path=None, config_name="config", version_base="1.3")(job)
+    with _as_program(arguments), catalog.searched(), composition_errors():
+        return sweep.run_and_conclude(main)
 
 
 def job(composed: DictConfig) -> float | None:
@@ -80,7 +75,7 @@ def _train(
     ranks = local_ranks(config["trainer"])
     is_first, dated = ranks[0].rank == 0, config["output_dir"] is None
     if dated and not is_first:  # it hears of the folder from rank 0
-        return launch("layerzoo.runner.run:train", (config, mode), ranks)
+        return launch("layerzoo.runner.run:train", ranks, config, mode)
     folder = RunFolder.create_dated() if dated else RunFolder(Path(config["output_dir"]))
     try:
         runtime: Any = HydraConfig.get().runtime
@@ -91,7 +86,7 @@ def _train(
             folder.refuse_if_used(resuming=bool(config["resume"]))
         if config["resume"] and folder.last.exists() and folder.config.exists():
             _keep_stored_settings(folder, config, says=is_first)
-        failure = launch("layerzoo.runner.run:train", (config, mode), ranks, isolate=isolate)
+        failure = launch("layerzoo.runner.run:train", ranks, config, mode, isolate=isolate)
     except Stopped as stop:
         failure = explain(stop)
     finally:

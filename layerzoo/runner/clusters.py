@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.environments import (
 )
 
 from layerzoo.errors import UserError
-from layerzoo.runner.world import World
+from layerzoo.runner.world import World, given_meeting_point
 
 
 class SlurmStep(SLURMEnvironment):
@@ -55,8 +55,7 @@ def detect(nodes: int) -> tuple[str, World] | None:
     """Who started this process as one of several, and its place."""
     env = os.environ
     if {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= env.keys():
-        if not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
-            raise UserError("Set MASTER_ADDR and MASTER_PORT to the first node and a free port.")
+        given_meeting_point()  # or Lightning would make one up
         torchrun = TorchElasticEnvironment()
         local_size = int(env.get("LOCAL_WORLD_SIZE", torchrun.world_size() // nodes))
         return "torchrun", _place(torchrun, local_size)

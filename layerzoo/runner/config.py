@@ -77,7 +77,8 @@ def settle(job: DictConfig, output_dir: str | None = None) -> Config:
     config["choices"] = {group: choice_name(chosen.get(group)) for group in GROUPS}
     chose_layer = any(override.key.partition(".")[0] == "layer" for override in overrides)
     chose_layer |= any(map(_NAMES_A_LAYER.search, chosen_texts(node)))
-    is_stack = isinstance(model := config.get("model"), dict) and _is_stack(model)
+    model = config.get("model")
+    is_stack = isinstance(model, dict) and model.get("_target_") == "layerzoo.models.Stack"
     if config["choices"]["layer"] == "neighbor_conv" and not (chose_layer or is_stack):
         config["layer"] = config["choices"]["layer"] = None  # the default is the stack's
     # A mapping replaces the old one, where Hydra has merged the two.
@@ -114,10 +115,6 @@ def choice_name(option: Any) -> str | None:
     if option is not None and not isinstance(option, str):
         option = "+".join(option)
     return None if option in (None, "null", "") else option
-
-
-def _is_stack(model: dict[str, Any]) -> bool:
-    return model.get("_target_") == "layerzoo.models.Stack"
 
 
 def set_values(config: Config, overrides: Sequence[Override]) -> None:

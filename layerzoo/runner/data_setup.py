@@ -66,9 +66,9 @@ class Data:
     class_names: list[str]
     example: Batch | None
     has_validation: bool
+    class_counts: list[int] | None
+    preprocessing: dict[str, Any]
     has_test: bool = True
-    class_counts: list[int] | None = None
-    preprocessing: dict[str, Any] = field(default_factory=dict)
 
 
 def load_data(
@@ -133,9 +133,7 @@ def load_data(
         seed=seed,
     )
     shared = {"num_points": settings.num_points, "up_axis": settings.up_axis}
-    return dataclasses.replace(
-        _of_splits(module), preprocessing=plain(shared | splits.preprocessing)
-    )
+    return _of_splits(module, shared | splits.preprocessing)
 
 
 def _transforms(settings: DataSettings, trust: Trust) -> list[Any]:
@@ -153,7 +151,7 @@ def _transforms(settings: DataSettings, trust: Trust) -> list[Any]:
     return steps
 
 
-def _of_splits(module: CloudDataModule) -> Data:
+def _of_splits(module: CloudDataModule, preprocessing: dict[str, Any]) -> Data:
     splits, names, example = module.splits, module.class_names, module.example()
     counts, task = splits.class_counts, splits.task
     if counts is None and isinstance(splits.train, CloudSet) and names:
@@ -162,13 +160,13 @@ def _of_splits(module: CloudDataModule) -> Data:
             counts = torch.bincount(labels[labels >= 0], minlength=len(names)).tolist()
     if task == "classification" and not names and example and example.labels.is_floating_point():
         task = "regression"
-    return Data(module, task, names, example, splits.val is not None, class_counts=counts)
+    return Data(module, task, names, example, splits.val is not None, counts, plain(preprocessing))
 
 
 def _inspect(module: LightningDataModule, *, test_only: bool, prepares: bool) -> Data:
     """Lightning will call `prepare_data` and `setup` again, as it may at any time."""
     if isinstance(module, CloudDataModule):
-        return dataclasses.replace(_of_splits(module), preprocessing=plain(module.preprocessing))
+        return _of_splits(module, module.preprocessing)
     if prepares:
         module.prepare_data()
     if dist.is_available() and dist.is_initialized():

@@ -1,7 +1,6 @@
 """`layerzoo evaluate`: tests a checkpoint, on its own data or on other data."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from layerzoo import data as sources
@@ -22,14 +21,6 @@ from layerzoo.runner.world import World, local_ranks
 from layerzoo.signals import StopSignals
 
 _OUR_SOURCES = [f"layerzoo.data.{name}" for name in sources.__all__ if name.startswith("load_")]
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    checkpoint: Path
-    config: Config
-    trust: list[str]
-    as_json: bool
 
 
 def evaluate(
@@ -72,20 +63,21 @@ def evaluate(
         typed or is_trusted(source, trust) or source in (*_OUR_SOURCES, *catalog.targets("data"))
     ):
         raise untrusted(source)
-    request = Evaluation(checkpoint.path, config, trust, as_json)
-    failure = launch(f"{__name__}:evaluate_on_rank", request, local_ranks(config["trainer"]))
+    ranks = local_ranks(config["trainer"])
+    failure = launch(f"{__name__}:evaluate_on_rank", ranks, checkpoint.path, config, trust, as_json)
     return failure.report() if failure else 0
 
 
-def evaluate_on_rank(job: Evaluation, world: World, signals: StopSignals) -> None:
-    config = job.config
+def evaluate_on_rank(
+    world: World, signals: StopSignals, path: Path, config: Config, trust: list[str], as_json: bool
+) -> None:
     folder = RunFolder(Path(config["output_dir"])) if config["output_dir"] else None
     if folder and world.rank == 0 and folder.holds_run():
         raise UserError(f"{folder.path} already holds results. Choose another output_dir.")
-    with running(config, world, job.trust) as (rank, display):
-        checkpoint = read_checkpoint(job.checkpoint)
+    with running(config, world, trust) as (rank, display):
+        checkpoint = read_checkpoint(path)
         description = checkpoint.description
-        task = restore_task(checkpoint, job.trust)
+        task = restore_task(checkpoint, trust)
         has_classes = description.task in ("classification", "segmentation")
         data = load_data(
             config["data"],
@@ -93,7 +85,7 @@ def evaluate_on_rank(job: Evaluation, world: World, signals: StopSignals) -> Non
             votes=config["votes"],
             preprocessing=description.preprocessing,
             test_classes=description.class_names if has_classes else [],
-            trust=job.trust,
+            trust=trust,
             prepares=world.local_rank == 0,
         )
         if data.example is not None and description.model:
@@ -102,6 +94,6 @@ def evaluate_on_rank(job: Evaluation, world: World, signals: StopSignals) -> Non
                 raise UserError(f"The model takes {expected} features, and the data has {found}.")
         trainer = rank.trainer([StopOnSignals(signals), display])
         result = {**run_test(trainer, task, data, folder), "checkpoint": str(checkpoint.path)}
-        display.say(to_json(result).rstrip() if job.as_json else summary(result))
+        display.say(to_json(result).rstrip() if as_json else summary(result))
         if folder and world.rank == 0:
             folder.write_result(result)

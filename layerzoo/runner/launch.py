@@ -23,8 +23,8 @@ _GRACE_SECONDS = 5
 _PRELOADED = ["layerzoo.runner.run", "matplotlib.figure", "torch._dynamo"]
 
 
-def launch(entry: str, job: Any, ranks: list[World], *, isolate: bool = False) -> Failure | None:
-    """Call `entry`, a "module:function", as `function(job, world, signals)` on each rank."""
+def launch(entry: str, ranks: list[World], *job: Any, isolate: bool = False) -> Failure | None:
+    """Call `entry`, a "module:function", as `function(world, signals, *job)` on each rank."""
     if len(ranks) == 1 and not isolate:
         return _run(entry, job, ranks[0])
     running: dict[Connection, Any] = {}
@@ -59,7 +59,7 @@ def _context() -> Any:
 def _run(entry: str, job: Any, world: World) -> Failure | None:
     try:
         with stop_on_signals() as signals:
-            pkgutil.resolve_name(entry)(job, world, signals)
+            pkgutil.resolve_name(entry)(world, signals, *job)
     except BaseException as error:
         if isinstance(error, SystemExit) and "SUBMITIT_FOLDER" in os.environ:
             raise  # submitit has requeued the job, which must end without a result

@@ -1,17 +1,16 @@
 """The Lightning plugins for layerzoo's checkpoints and ranks."""
 
-import os
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.plugins.environments import ClusterEnvironment
-from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from layerzoo.checkpoint import read_checkpoint, write_checkpoint
 from layerzoo.runner.world import World
 
 
-class AtomicCheckpoints(CheckpointIO):
+class AtomicCheckpoints(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
@@ -22,31 +21,17 @@ class AtomicCheckpoints(CheckpointIO):
     ) -> dict[str, Any]:
         return read_checkpoint(path).contents
 
-    def remove_checkpoint(self, path: Any) -> None:
-        os.remove(path)
 
-
-class RunningRanks(ClusterEnvironment):
+class RunningRanks(LightningEnvironment):
     """Tells Lightning of ranks that are already running, whoever started them."""
 
     def __init__(self, world: World) -> None:
+        super().__init__()
         self._world = world
 
     @property
     def creates_processes_externally(self) -> bool:
         return True
-
-    @property
-    def main_address(self) -> str:
-        return self._world.address
-
-    @property
-    def main_port(self) -> int:
-        return self._world.port
-
-    @staticmethod
-    def detect() -> bool:
-        return False
 
     def world_size(self) -> int:
         return self._world.size
@@ -60,8 +45,5 @@ class RunningRanks(ClusterEnvironment):
     def node_rank(self) -> int:
         return self._world.rank // self._world.local_size
 
-    def set_world_size(self, size: int) -> None:
-        pass
-
-    def set_global_rank(self, rank: int) -> None:
-        pass
+    def teardown(self) -> None:
+        """The launcher's WORLD_SIZE stays set."""

@@ -33,12 +33,11 @@ from layerzoo.signals import StopSignals
 _TRAINING_LOSS = Monitor("train/loss", "min")
 
 
-def train(job: tuple[Config, str | None], world: World, signals: StopSignals) -> None:
+def train(world: World, signals: StopSignals, config: Config, sweeper_mode: str | None) -> None:
     """Train, test and fill the run folder, which rank 0's `output_dir` names.
 
-    With the config comes None, or for a sweeper that needs the score "min", "max" or "any".
+    `sweeper_mode` is "min", "max" or "any" under a sweeper that needs the score.
     """
-    config, sweeper_mode = job
     with running(config, world) as (rank, display):
         folder = RunFolder(Path(rank.from_first(config["output_dir"])))
         goes_on = rank.from_first(bool(config["resume"]) and folder.last.exists())

@@ -15,7 +15,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -119,20 +119,13 @@ class Planner(Callback):
             raise SystemExit(explain(error).report()) from error
 
 
-@dataclass
-class Outcome:
-    status: int = 0
-
-
-@contextlib.contextmanager
-def concluded() -> Iterator[Outcome]:
-    """Afterwards, compare the jobs of a sweep that ran meanwhile, and name those that failed."""
-    outcome, Planner.plan = Outcome(), None
+def run_and_conclude(main: Callable[[], None]) -> int:
+    """If `main` runs a sweep, compare its jobs and name those that failed. Returns the status."""
+    Planner.plan = None
     try:
         with contextlib.suppress(JobFailed):
-            yield outcome
-        if Planner.plan:
-            outcome.status = _conclude(Planner.plan)
+            main()
+        return _conclude(Planner.plan) if Planner.plan else 0
     finally:
         if plan := Planner.plan:
             shutil.rmtree(plan.ledger, ignore_errors=True)

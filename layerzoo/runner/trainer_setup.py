@@ -79,7 +79,7 @@ class Rank:
     def running(self) -> Iterator[None]:
         """Join the other ranks. Torch's global switches are put back afterwards."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_quiet_lightning())
+            _quiet_lightning(until=stack)
             stack.callback(
                 torch.use_deterministic_algorithms,
                 torch.are_deterministic_algorithms_enabled(),
@@ -264,17 +264,10 @@ def _local_devices(settings: TrainerSettings, world: World) -> list[torch.device
     return [torch.device("cuda", index) for index in indices]
 
 
-@contextlib.contextmanager
-def _quiet_lightning() -> Iterator[None]:
+def _quiet_lightning(until: contextlib.ExitStack) -> None:
     """Its notes are about choices that layerzoo has made on purpose."""
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"lightning\.")
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+    until.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", module=r"lightning\.")
+    for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
+        until.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.WARNING)

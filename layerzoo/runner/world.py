@@ -23,8 +23,8 @@ class World:
 
 def local_ranks(trainer: Mapping[str, Any]) -> list[World]:
     """The ranks that this process answers for: itself, or those that it has to start."""
-    env, devices, nodes = os.environ, _device_count(trainer), trainer["num_nodes"]
-    node, meeting_point = env.get("NODE_RANK"), None
+    devices, nodes = _device_count(trainer), trainer["num_nodes"]
+    node, meeting_point = os.environ.get("NODE_RANK"), None
     if started := _started_elsewhere(nodes):
         starter, world = started
         if starter == "torchrun" or world.local_size > 1:
@@ -39,7 +39,7 @@ def local_ranks(trainer: Mapping[str, Any]) -> list[World]:
             "srun, or set NODE_RANK, MASTER_ADDR and MASTER_PORT."
         )
     else:
-        first, meeting_point = int(node) * devices, meeting_point or _meeting_point(env)
+        first, meeting_point = int(node) * devices, meeting_point or given_meeting_point()
     return [World(first + i, nodes * devices, i, devices, *meeting_point) for i in range(devices)]
 
 
@@ -68,10 +68,10 @@ def _started_by(starter: str, trainer: Mapping[str, Any], devices: int, world: W
     return world
 
 
-def _meeting_point(env: Mapping[str, str]) -> tuple[str, int]:
-    if not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
+def given_meeting_point() -> tuple[str, int]:
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise UserError("Set MASTER_ADDR and MASTER_PORT to the first node's name and a free port.")
-    return env["MASTER_ADDR"], int(env["MASTER_PORT"])
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
 def _started_elsewhere(nodes: int) -> tuple[str, World] | None:

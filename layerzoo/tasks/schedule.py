@@ -86,10 +86,8 @@ class Schedule:
         scheduler = self.build(optimizer, lambda name: self._length(trainer, name))
         if isinstance(scheduler, dict):
             return scheduler
-        by_step = isinstance(scheduler, OneCycleLR | CyclicLR)
-        config = {"scheduler": scheduler, "interval": self.interval or "epoch"}
-        if by_step and not self.interval:
-            config["interval"] = "step"
+        usual = "step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch"
+        config = {"scheduler": scheduler, "interval": self.interval or usual}
         if isinstance(scheduler, ReduceLROnPlateau):
             config["monitor"] = self.monitor or (monitor if scheduler.mode == mode else "val/loss")
             if config["monitor"].startswith("val") and config["interval"] == "epoch":
