@@ -8,7 +8,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from layerzoo.storage import csv_text, write_atomically
-from layerzoo.tasks.totals import gather, own_samples
+from layerzoo.tasks.repeats import own_samples
+from layerzoo.tasks.totals import gather
 
 
 class Predictions(Callback):

@@ -41,11 +41,8 @@ class Segmentation(Classification):
         """Scores are over the points of the file, which count as its samples."""
         points, correct = 0, torch.zeros(1, device=self.device)
         for coordinates, logits, labels in scene.predictions(self, self.device):
-            part = Batch(coordinates, labels)
             self.totals.count("samples", labels.numel())
-            self.totals.average("loss", self.objective(logits, part), self.weight_of(part))
-            for name, values in self.measure(logits, part).items():
-                self.totals.average(name, values.float())
+            self._add_to_totals(logits, Batch(coordinates, labels))
             points += labels.numel()
             correct += (logits.argmax(dim=-1) == labels).sum()
         return {"samples": {"points": torch.tensor([points]), "accuracy": correct / points}}

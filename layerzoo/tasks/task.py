@@ -1,32 +1,26 @@
 """The LightningModule that every task extends."""
 
-import dataclasses
 import functools
-import os
-import warnings
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from layerzoo.checkpoint import describe_model, read_checkpoint
-from layerzoo.checkpoint.models import unwrapped
 from layerzoo.data.batches import AnyBatch, Batch, PackedBatch, to_batch
 from layerzoo.errors import UserError
-from layerzoo.recording import record_attributes
 from layerzoo.scores import mode_of
 from layerzoo.tasks.optimization import ParameterGroups
+from layerzoo.tasks.repeats import Repeats
+from layerzoo.tasks.restorable import Restorable
 from layerzoo.tasks.schedule import Cosine, Schedule
-from layerzoo.tasks.totals import Totals, first_clouds, own_samples
+from layerzoo.tasks.totals import Totals
 
 Step = Callable[[Any], tuple[Tensor, dict[str, Tensor], dict[str, Any]]]
 
 
-class Task(LightningModule):
+class Task(Restorable):
     """A model, a loss, scores and an optimizer. Extend it through `objective` and `measure`.
 
     A batch is a `Batch`, a `PackedBatch`, `(points, labels[, features])` or a mapping with those
@@ -48,7 +42,6 @@ class Task(LightningModule):
         results: the latest figures under "train", "val" and "test", also those that aren't numbers.
     """
 
-    kind: ClassVar[str] = "custom"
     monitor: ClassVar[str] = "val/loss"
     """The score that picks the best checkpoint, unless another is named."""
     monitor_mode: ClassVar[str] = "min"
@@ -82,12 +75,11 @@ class Task(LightningModule):
         self.class_names: list[str] = []
         self.lr: float | None = None
         self.results: dict[str, dict[str, Any]] = {}
-        self.totals = Totals()
+        self.totals, self._repeats = Totals(), Repeats()
         self._optimizer = optimizer
         is_schedule = isinstance(scheduler, Schedule)
         self._schedule: Any = scheduler if is_schedule else Schedule(scheduler or Cosine)  # type: ignore[arg-type]
         self._steps: list[dict[str, Tensor]] = []
-        self._seen: Counter[int] = Counter()
         self._views: Sequence[Callable[[AnyBatch], AnyBatch]] = ()
         self.use_step(None)
 
@@ -150,6 +142,10 @@ class Task(LightningModule):
         """
         self._replacement, self._backward, self._is_clipped = step, backward, False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as weight averaging makes, has no part in a compiled or captured step."""
+        return {**super().__getstate__(), "_replacement": None, "_backward": None}
+
     @property
     def current_step(self) -> Step:
         return self._replacement or self.step
@@ -173,7 +169,7 @@ class Task(LightningModule):
         with torch.autocast(self.device.type, enabled=False):
             if hasattr(batch, "predictions"):
                 return self.evaluate_scene(batch)
-            batch = self._without_repeats(self.as_batch(batch), dataloader_idx)
+            batch = self._repeats.remove(self.as_batch(batch), self.trainer, dataloader_idx)
             return None if batch is None else self._evaluate(batch)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
@@ -208,15 +204,21 @@ class Task(LightningModule):
         outputs, samples = self._predict(batch), []
         self.totals.count("samples", batch.num_clouds)
         for prediction, part in self.parts(outputs["output"], batch):
-            loss = _scalar(self.objective(prediction, part)) + outputs.get("loss", 0)
-            self.totals.average("loss", loss, self.weight_of(part))
-            figures = self.measure(prediction, part)
-            for name, values in figures.items():
-                self.totals.average(name, values.float())
+            figures = self._add_to_totals(prediction, part, outputs.get("loss", 0))
             described = self.describe_samples(prediction, part) if self.trainer.testing else {}
             samples.append(described | figures)
         columns = {name: torch.cat([part[name] for part in samples]) for name in samples[0]}
         return {**outputs, "samples": columns}
+
+    def _add_to_totals(
+        self, prediction: Tensor, batch: Batch, extra_loss: Any = 0
+    ) -> dict[str, Tensor]:
+        loss = _scalar(self.objective(prediction, batch)) + extra_loss
+        self.totals.average("loss", loss, self.weight_of(batch))
+        figures = self.measure(prediction, batch)
+        for name, values in figures.items():
+            self.totals.average(name, values.float())
+        return figures
 
     def _call_model(self, batch: AnyBatch) -> dict[str, Any]:
         inputs = [batch.points] if batch.features is None else [batch.points, batch.features]
@@ -233,17 +235,6 @@ class Task(LightningModule):
             others = [self._call_model(view(batch))["output"] for view in self._views]
             outputs["output"] = self.combine_votes([outputs["output"], *others])
         return outputs
-
-    def _without_repeats(self, batch: AnyBatch, index: int) -> AnyBatch | None:
-        trainer = self.trainer
-        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
-        own = own_samples(loaders[index] if isinstance(loaders, list | tuple) else loaders)
-        left = batch.num_clouds if own is None else own - self._seen[index]
-        self._seen[index] += batch.num_clouds
-        if left >= batch.num_clouds:
-            return batch
-        return first_clouds(batch, left) if left > 0 else None
 
     # The figures of a pass.
 
@@ -277,7 +268,7 @@ class Task(LightningModule):
 
     def _forget_pass(self) -> None:
         """At both ends: a pass can break off, and a subclass may replace the hook at its start."""
-        self.totals, self._seen, self._views = Totals(), Counter(), ()
+        self.totals, self._repeats, self._views = Totals(), Repeats(), ()
 
     def _report(self, stage: str) -> None:
         totals = self.totals.compute(all_ranks=self.trainer.world_size > 1)
@@ -300,7 +291,8 @@ class Task(LightningModule):
 
     def configure_optimizers(self) -> Any:
         # Under a loss scaler, a fused optimizer would hand scaled gradients to the clipping.
-        fused = self.device.type == "cuda" and not self._scales_loss()
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        fused = self.device.type == "cuda" and scaler is None
         adamw = functools.partial(torch.optim.AdamW, lr=0.002, weight_decay=0.05, fused=fused)
         create = self._optimizer or ParameterGroups(self.model, adamw, decay_norms_and_biases=False)
         optimizer = create([p for p in self.parameters() if p.requires_grad])
@@ -336,68 +328,6 @@ class Task(LightningModule):
         if limit := self.trainer.gradient_clip_val:
             by_value = self.trainer.gradient_clip_algorithm == "value"
             (nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_)(parameters, limit)
-
-    def _scales_loss(self) -> bool:
-        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
-
-    # Checkpoints.
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if "layerzoo" in checkpoint:  # from a callback that knows more
-            return
-        data = getattr(self.trainer, "datamodule", None)
-        description = describe_model(
-            self.model,
-            task=self.kind,
-            class_names=self.class_names,
-            preprocessing=getattr(data, "preprocessing", None),
-        )
-        source = getattr(getattr(data, "splits", None), "source", None)
-        checkpoint["layerzoo"] = dataclasses.replace(
-            description, loss=self._recorded_loss(), config={"data": source} if source else {}
-        ).stored()
-
-    def _recorded_loss(self) -> dict[str, Any] | None:
-        is_known = type(self.loss).__module__.startswith(("layerzoo.", "torch.nn."))
-        return record_attributes(self.loss) if is_known else None
-
-    @classmethod
-    def load_from_checkpoint(
-        cls, checkpoint_path: Any, *args: Any, trust: Collection[str] = (), **kwargs: Any
-    ) -> Any:
-        """As Lightning's, with the model, the loss and the classes that the checkpoint describes.
-
-        Hand in a module of your own as `model=` or `loss=`. `trust` is as in `load_model`.
-        """
-        if isinstance(checkpoint_path, str | os.PathLike) and "://" not in str(checkpoint_path):
-            stored = read_checkpoint(checkpoint_path)
-            checkpoint_path = stored.path
-            kwargs = cls.stored_arguments(stored.description) | kwargs
-            if "model" not in kwargs:
-                kwargs["model"] = stored.model(trust).train()
-            if "loss" not in kwargs:
-                kwargs["loss"] = stored.loss(trust)
-                if kwargs["loss"] is None and cls.kind != "custom":
-                    note = f"{stored.path} doesn't describe its loss, so the default one is used."
-                    warnings.warn(f"{note} Hand in yours as loss=.", stacklevel=2)
-        kwargs.setdefault("weights_only", True)
-        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-
-    @classmethod
-    def stored_arguments(cls, description: Any) -> dict[str, Any]:
-        """The constructor's further arguments, from a checkpoint's description."""
-        return {}
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if unwrapped(self.model) is self.model:  # the weights may be those of a compiled model
-            state = checkpoint["state_dict"].items()
-            checkpoint["state_dict"] = {
-                k.replace("model._orig_mod.", "model."): v for k, v in state
-            }
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as weight averaging makes, has no part in a compiled or captured step."""
-        return {**super().__getstate__(), "_replacement": None, "_backward": None}
 
 
 def _scalar(loss: Tensor) -> Tensor:

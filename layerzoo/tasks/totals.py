@@ -1,4 +1,4 @@
-"""Sums over the batches of a pass and over all ranks, with each sample counted once."""
+"""Sums over the batches of a pass and over all ranks."""
 
 from collections import defaultdict
 from typing import Any
@@ -6,9 +6,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import DistributedSampler
-
-from layerzoo.data.batches import AnyBatch, Batch
 
 
 class Totals:
@@ -52,24 +49,3 @@ def gather(value: Any, *, all_ranks: bool) -> list[Any]:
     with torch.inference_mode(False):  # gloo writes the results from a thread of its own
         dist.all_gather_object(values, value)
     return values
-
-
-def own_samples(loader: Any) -> int | None:
-    """How many of this rank's samples come before the repeats that a DistributedSampler adds."""
-    batches = getattr(loader, "batch_sampler", None)
-    sampler = getattr(batches, "sampler", getattr(loader, "sampler", None))
-    if not isinstance(sampler, DistributedSampler) or batches is None:
-        return None
-    return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-
-
-def first_clouds(batch: AnyBatch, count: int) -> AnyBatch:
-    if isinstance(batch, Batch):
-        return batch.rows(slice(count))
-    end = int(batch.offsets[count])
-    return batch._replace(
-        points=batch.points[:end],
-        labels=batch.labels[: end if batch.labels_per_point else count],
-        offsets=batch.offsets[: count + 1],
-        features=None if batch.features is None else batch.features[:end],
-    )
