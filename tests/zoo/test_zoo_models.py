@@ -126,6 +126,7 @@ def test_a_model_compiles_as_one_graph(device, model_class):
     assert_near(run(model, inputs), expected, 2e-3)
 
 
+@pytest.mark.slow
 @models
 def test_a_model_exports_with_a_free_batch_size(model_class):
     model, inputs = small(model_class, "cpu")
