@@ -1,5 +1,6 @@
 # @package _global_
 # A shallow LitePT for LAS or LAZ files: metres, ASPRS codes, about 25 points a square metre.
+# It is little tuned, and scores below lidar_segmentation.
 defaults:
   - override /data: scenes
   - override /model: litept
