@@ -121,6 +121,20 @@ void sum_chunk(const Convolution& job, int64_t first, int64_t rows, const W* fea
   }
 }
 
+// A loop for each step, so that each turns into vector code.
+template <typename T, typename W>
+void finish_row(W* __restrict sums, int64_t channels, const W* scale, const W* shift,
+                const T* residual, W slope, T* __restrict out) {
+  for (int64_t n = 0; n < channels; ++n) sums[n] = sums[n] * scale[n] + shift[n];
+  if (residual) {
+    for (int64_t n = 0; n < channels; ++n) sums[n] += W(residual[n]);
+  }
+  if (slope != 1) {
+    for (int64_t n = 0; n < channels; ++n) sums[n] = leaky_relu(sums[n], slope);
+  }
+  for (int64_t n = 0; n < channels; ++n) out[n] = sums[n];
+}
+
 template <typename T, typename W = Wide<T>>
 void convolve(const Convolution& job, CpuRuntime& runtime) {
   const int64_t channels = job.out_channels, width = round_up(channels, kLanes<W>);
@@ -138,11 +152,8 @@ void convolve(const Convolution& job, CpuRuntime& runtime) {
       sum_chunk(job, first, rows, features, weights, width, sums.data());
       for (int64_t row = 0; row < rows; ++row) {
         const int64_t at = (first + row) * channels;
-        for (int64_t n = 0; n < channels; ++n) {
-          const W value = sums[row * width + n] * scale[n] + shift[n];
-          static_cast<T*>(job.out)[at + n] =
-              leaky_relu(residual ? value + W(residual[at + n]) : value, slope);
-        }
+        finish_row(&sums[row * width], channels, scale.data(), shift.data(),
+                   residual ? residual + at : nullptr, slope, static_cast<T*>(job.out) + at);
       }
     }
   });
