@@ -28,8 +28,7 @@ Tensor search_edges(Tensor x, Tensor y, std::optional<Tensor> batch_x,
   require(offsets[0].clouds() == 1 || (batch_x && batch_y),
           "one cloud: batch_x and batch_y are both needed for more");
 
-  const int64_t slots = of_y.rows * k, room = round_up(slots, 2);
-  int64_t* found = call.scratch<int64_t>(room + room * x.element_size() / 8);  // and distances
+  const int64_t slots = of_y.rows * k;
   const Search search{.dtype = dtype_of(x),
                       .dimensions = static_cast<int>(x.size(1)),
                       .query = call.input(y),
@@ -41,8 +40,8 @@ Tensor search_edges(Tensor x, Tensor y, std::optional<Tensor> batch_x,
                       .by_index = by_index,
                       .exclude_self = exclude_self,
                       .as_rows = true,
-                      .index = found,
-                      .squared_distance = found + room};
+                      .index = call.scratch<int64_t>(slots),
+                      .squared_distance = call.scratch<float>(slots * x.element_size() / 4)};
   find_neighbors(search, call);
 
   std::optional<Tensor> edges;
