@@ -63,7 +63,7 @@ def _other_modes(weight: Tensor, x: SparseTensor, upstream: list[Tensor]) -> dic
             weight, x.with_features(x.features.detach().to(dtype).requires_grad_()), upstream
         )
 
-    def switched(call: Call, switch: Callable[[Any], None], on: Any, off: Any) -> Call:
+    def switched(call: Call, switch: Callable[[Any], object], on: Any, off: Any) -> Call:
         return lambda: (switch(on), call(), switch(off))
 
     clouds = torch.repeat_interleave(x.grid.offsets.diff())

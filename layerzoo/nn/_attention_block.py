@@ -45,7 +45,7 @@ class _AttentionBlock(torch.autograd.Function):
     def forward(ctx: Any, call: Any, rows: Tensor, *parameters: Tensor) -> Tensor:
         heads, patches, scales, eps, second_eps = ctx.call = call
         with torch._C._AutoDispatchBelowAutograd():
-            normed = kernels.layer_norm_add(rows, None, *parameters[:2], eps)
+            normed = kernels.layer_norm_add(rows, None, parameters[0], parameters[1], eps)
             qkv = kernels.linear(normed, *parameters[2:4]).view(-1, 3, *heads)
             attended, log_sums = kernels.patch_attention(qkv, *patches)
             branch = kernels.linear(attended.flatten(1), *parameters[4:6])
@@ -94,7 +94,8 @@ def _formula(call: Any) -> Any:
             qkv, order, size, offsets=offsets, coords=coords, rotary_base=base
         )
         branch = linear(attended.flatten(1), *parameters[4:6])
-        total, fed = add_layer_norm(rows, branch, scales[0], *parameters[6:8], second_eps)
+        gain, offset = parameters[6:8]
+        total, fed = add_layer_norm(rows, branch, scales[0], gain, offset, second_eps)
         return feed_forward(fed, *parameters[8:], total, scales[1])
 
     return formula

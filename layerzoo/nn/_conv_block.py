@@ -57,7 +57,8 @@ class _ConvBlock(torch.autograd.Function):
 
             def formula(rows: Tensor, *parameters: Any) -> Tensor:
                 sums = convolve._convolve(rows, *parameters[:2], *prepared, False, False)
-                return layer_norm_add(linear(sums, *parameters[2:4]), None, *parameters[4:], eps)
+                gain, offset = parameters[4:]
+                return layer_norm_add(linear(sums, *parameters[2:4]), None, gain, offset, eps)
 
             to_rows, *to_parameters = composed_gradients(formula, inputs, grad)
             return None, to_rows, grad, *to_parameters

@@ -59,7 +59,8 @@ def gradients(
     """Of x, residual, weight and bias. `inputs` are those of the `gradient` step, from `x` on."""
     if torch.is_grad_enabled() and not process_group:  # This gradient will be differentiated.
         batch = None if inputs[5] is None else reference.moments(inputs[0], inputs[2])
-        return reference.gradient(grad, None, needs_x, *inputs[:5], batch, *inputs[6:])
+        with_batch = (*inputs[:5], batch, *inputs[6:])
+        return reference.gradient(grad, None, needs_x, *with_batch)
     if not process_group:
         return _gradient(grad, None, needs_x, *inputs)
     # Every rank joins the exchange, whether or not it needs the result.
