@@ -45,7 +45,7 @@ class _AttentionBlock(torch.autograd.Function):
     def forward(ctx: Any, call: Any, rows: Tensor, *parameters: Tensor) -> Tensor:
         heads, patches, scales, eps, second_eps = ctx.call = call
         with torch._C._AutoDispatchBelowAutograd():
-            normed = kernels.layer_norm_add(rows, None, parameters[0], parameters[1], eps)
+            normed = kernels.layer_norm_add(rows, None, *parameters[:2], eps)
             qkv = kernels.linear(normed, *parameters[2:4]).view(-1, 3, *heads)
             attended, log_sums = kernels.patch_attention(qkv, *patches)
             branch = kernels.linear(attended.flatten(1), *parameters[4:6])
@@ -88,7 +88,7 @@ def _formula(call: Any) -> Any:
     heads, (order, offsets, coords, size, base), scales, eps, second_eps = call
 
     def formula(rows: Tensor, *parameters: Any) -> Tensor:
-        normed = layer_norm_add(rows, None, *parameters[:2], eps)
+        normed = layer_norm_add(rows, None, parameters[0], parameters[1], eps)
         qkv = linear(normed, *parameters[2:4]).view(-1, 3, *heads)
         attended = patch_attention(
             qkv, order, size, offsets=offsets, coords=coords, rotary_base=base

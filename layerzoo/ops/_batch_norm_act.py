@@ -59,7 +59,7 @@ def gradients(
     """Of x, residual, weight and bias. `inputs` are those of the `gradient` step, from `x` on."""
     if torch.is_grad_enabled() and not process_group:  # This gradient will be differentiated.
         batch = None if inputs[5] is None else reference.moments(inputs[0], inputs[2])
-        with_batch = (*inputs[:5], batch, *inputs[6:])
+        with_batch: Any = (*inputs[:5], batch, *inputs[6:])
         return reference.gradient(grad, None, needs_x, *with_batch)
     if not process_group:
         return _gradient(grad, None, needs_x, *inputs)
