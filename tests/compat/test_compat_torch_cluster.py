@@ -232,10 +232,13 @@ def exported(module, example):
     return torch.export.export(module, example, dynamic_shapes=(rows, rows)).module()
 
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
 RECORDERS = [
-    pytest.param(lambda module, _: torch.jit.script(module), id="script"),
+    pytest.param(lambda module, _: torch.jit.script(module), id="script", marks=needs_jit),
     pytest.param(
-        lambda module, example: torch.jit.trace(module, example, strict=False), id="trace"
+        lambda module, example: torch.jit.trace(module, example, strict=False),
+        id="trace",
+        marks=needs_jit,
     ),
     pytest.param(exported, id="export", marks=pytest.mark.slow),
     pytest.param(
@@ -253,6 +256,7 @@ def test_a_recording_serves_other_clouds(device, record):
     torch.testing.assert_close(program(*other), Everything()(*other))
 
 
+@needs_jit
 def test_scripted_fps_takes_every_form_of_its_arguments():
     x, fps = lattice(9, 3), torch.jit.script(torch_cluster.fps)
     for ratio in (None, 0.3, torch.tensor([0.25, 1])):

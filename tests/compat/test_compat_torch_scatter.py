@@ -53,7 +53,9 @@ def first_place(reduce, length):
 
 
 def eager_and_scripted(name):
-    return getattr(torch_scatter, name), torch.jit.script(getattr(torch_scatter, name))
+    function = getattr(torch_scatter, name)
+    has_jit = hasattr(torch.jit, "script")  # torch 2.16 has none
+    return [function, torch.jit.script(function)] if has_jit else [function]
 
 
 @layouts
