@@ -3,6 +3,7 @@
 `python tests/test_public_api.py` writes it anew.
 """
 
+import enum
 import importlib
 import inspect
 import re
@@ -39,6 +40,8 @@ MODULES = [
 def signature(value):
     if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
         return ""
+    if isinstance(value, enum.EnumMeta):  # whose signature changes with Python's version
+        return f"({', '.join(value.__members__)})"
     found = inspect.signature(value)
     bare = [parameter.replace(annotation=found.empty) for parameter in found.parameters.values()]
     text = str(found.replace(parameters=bare, return_annotation=found.empty))
