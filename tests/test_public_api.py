@@ -42,6 +42,8 @@ def signature(value):
         return ""
     if isinstance(value, enum.EnumMeta):  # whose signature changes with Python's version
         return f"({', '.join(value.__members__)})"
+    if inspect.isclass(value) and issubclass(value, torch.nn.BatchNorm1d):
+        return "(as torch's)"
     found = inspect.signature(value)
     bare = [parameter.replace(annotation=found.empty) for parameter in found.parameters.values()]
     text = str(found.replace(parameters=bare, return_annotation=found.empty))

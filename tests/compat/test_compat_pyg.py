@@ -16,6 +16,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationW
 def pyg():
     if importlib.util.find_spec("pyg_lib"):
         pytest.skip("pyg-lib is installed")
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("PyG 2.8 can't be imported by a torch without TorchScript")
     module = pytest.importorskip("torch_geometric")
     assert compat.install("pyg_lib") == compat.install("pyg_lib") == ["pyg_lib"]
     return module
