@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerzoo.nn import _conv_kernels as bare
 from layerzoo.nn import _row_kernels as kernels
 from layerzoo.nn._nodes import composed_gradients, direct_apply, needs_composed_gradient
 from layerzoo.nn._row_layers import RowLinear, RowNorm
@@ -18,8 +19,6 @@ from layerzoo.ops import convolve
 from layerzoo.ops._layer_norm import layer_norm_add
 from layerzoo.ops._linear import linear
 
-_convolve = torch.ops.layerzoo.convolve_neighbors.default._op
-_correlate = torch.ops.layerzoo.correlate_neighbors.default._op
 _CLASSES = SubmanifoldConv, RowLinear, RowNorm
 
 
@@ -42,7 +41,7 @@ class _ConvBlock(torch.autograd.Function):
         table, eps, _ = ctx.call = call
         route = *table._prepare(True, False, False), False, False
         with torch._C._AutoDispatchBelowAutograd():
-            sums = _convolve(rows, *parameters[:2], *route)
+            sums = bare.convolve(rows, *parameters[:2], *route)
             mixed = kernels.linear(sums, *parameters[2:4])
             out = kernels.layer_norm_add(mixed, residual, *parameters[4:], eps)
         ctx.save_for_backward(rows, *parameters, sums, mixed)
@@ -66,13 +65,13 @@ class _ConvBlock(torch.autograd.Function):
         with torch._C._AutoDispatchBelowAutograd():
             inner, _, *to_norm = kernels.layer_norm_backward(grad, None, mixed, None, gain, eps)
             inner, *to_mix = kernels.linear_backward(inner, sums, mixing, True)
-            to_conv = _correlate(rows, inner, *prepared, False, False, True), to_mix[1] @ mixing
+            to_conv = bare.correlate(rows, inner, *prepared, False, False, True), to_mix[1] @ mixing
             if is_identity:
                 to_rows = convolve.convolve_back_and_add(
                     inner, weight.mT, *prepared[:2], grad, False
                 )
             else:
-                to_rows = _convolve(inner, weight.mT, None, *prepared, True, False)
+                to_rows = bare.convolve(inner, weight.mT, None, *prepared, True, False)
         return None, to_rows, None if is_identity else grad, *to_conv, *to_mix, *to_norm
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from layerzoo import native
+from layerzoo.nn._nodes import direct_apply, is_eager
 from layerzoo.nn._statistics import process_group
 from layerzoo.nn._units import Unit
 from layerzoo.ops._checks import wide_type
@@ -67,9 +68,9 @@ def run(layer: Layer, job: Job, rows: torch.Size) -> Tensor:
 def is_available(tensor: Tensor) -> bool:
     """Whether anything at all may take the shortcut here: nothing is watching the ops."""
     return (
-        not torch.compiler.is_compiling()
+        is_eager()
         and type(tensor) in _PLAIN_TYPES
-        and not (is_transformed() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
+        and not torch._C._len_torch_dispatch_stack()
         and _is_built(tensor.device)
     )
 
@@ -147,7 +148,7 @@ class _WholeLayer(torch.autograd.Function):
         return (None, *found) if needs[1] else (None, None, *found)
 
 
-_apply = super(torch.autograd.Function, _WholeLayer).apply  # less its care for transforms
+_apply = direct_apply(_WholeLayer)
 
 
 def _composed_gradients(

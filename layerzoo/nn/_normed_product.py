@@ -10,14 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from layerzoo.nn import _conv_kernels as bare
 from layerzoo.nn._nodes import composed_gradients, direct_apply, needs_composed_gradient
 from layerzoo.ops import _batch_norm_act as steps
 from layerzoo.ops import convolve
 from layerzoo.ops._linear import linear, linear_gradients
 from layerzoo.ops.neighbor_table import NeighborTable, list_pairs
-
-_train = torch.ops.layerzoo._norm_act_train.default._op
-_differentiate = torch.ops.layerzoo._norm_act_gradient.default._op
 
 
 class Convolving(NamedTuple):
@@ -62,7 +60,7 @@ class _NormedProduct(torch.autograd.Function):
         now, ctx.product, norm = call
         sums = now.run(x, *weights)
         with torch._C._AutoDispatchBelowAutograd():
-            out, moments = _train(sums, None, None, gain, shift, *norm.running, *norm.settings)
+            out, moments = bare.train(sums, None, None, gain, shift, *norm.running, *norm.settings)
         ctx.save_for_backward(sums if now.is_kept else None, moments, x, gain, shift, *weights)
         ctx.settings = norm.settings
         return out
@@ -83,7 +81,7 @@ class _NormedProduct(torch.autograd.Function):
         if sums is None:
             sums = product.run(x, *weights)
         with torch._C._AutoDispatchBelowAutograd():
-            grad, _, *to_affine = _differentiate(
+            grad, _, *to_affine = bare.differentiate(
                 grad, None, True, sums, None, None, gain, shift, *statistics
             )
             del sums

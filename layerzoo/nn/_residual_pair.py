@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from layerzoo.nn import _conv_kernels as bare
 from layerzoo.nn._fusing import is_stock
 from layerzoo.nn._nodes import (
     composed_gradients,
@@ -23,14 +24,6 @@ from layerzoo.nn.sparse_tensor import SparseTensor
 from layerzoo.ops import _batch_norm_act as steps
 from layerzoo.ops import convolve
 from layerzoo.ops.neighbor_table import NeighborTable
-
-# Inside the node no gradient is recorded, and the arguments are known to fit.
-_convolve = torch.ops.layerzoo.convolve_neighbors.default._op
-_correlate = torch.ops.layerzoo.correlate_neighbors.default._op
-_convolve_and_normalize = torch.ops.layerzoo.convolve_and_normalize.default._op
-_train = torch.ops.layerzoo._norm_act_train.default._op
-_normalize = torch.ops.layerzoo._norm_act_apply.default._op
-_differentiate = torch.ops.layerzoo._norm_act_gradient.default._op
 
 
 class _Unit(NamedTuple):
@@ -88,7 +81,7 @@ def _infer(table: NeighborTable, one: _Unit, two: _Unit, out: Tensor, residual: 
     rows, order = table._prepare(True, False, False)[:2]
     tf32 = convolve.allows_tf32(out)
     for ((weight, *affine), running, (eps, slope, _), _), added in ((one, None), (two, residual)):
-        out = _convolve_and_normalize(
+        out = bare.convolve_and_normalize(
             out, weight, None, rows, None, order, *running, *affine, eps, added, slope, tf32
         )
     return out
@@ -101,12 +94,12 @@ class _ResidualPair(torch.autograd.Function):
         tf32 = convolve.allows_tf32(x)
         route = *table._prepare(True, False, False), False, tf32
         with torch._C._AutoDispatchBelowAutograd():
-            sums = _convolve(x, parameters[0], None, *route)
-            middle, moments = _train(
+            sums = bare.convolve(x, parameters[0], None, *route)
+            middle, moments = bare.train(
                 sums, None, None, *parameters[1:3], *one.running, *one.settings
             )
-            last = _convolve(middle, parameters[3], None, *route)
-            out, last_moments = _train(
+            last = bare.convolve(middle, parameters[3], None, *route)
+            out, last_moments = bare.train(
                 last, residual, None, *parameters[4:], *two.running, *two.settings
             )
         ctx.save_for_backward(x, *parameters, sums, moments, last, last_moments, out)
@@ -126,18 +119,20 @@ class _ResidualPair(torch.autograd.Function):
         norm = None, gain, shift, moments, None, None, *settings
         last_norm = None, *last_affine, last_moments, None, None, *last_settings
         with torch._C._AutoDispatchBelowAutograd():
-            grad, gated, *to_last_affine = _differentiate(grad, None, True, last, out, *last_norm)
-            to_last_weight = _correlate(_normalize(sums, None, *norm, ""), grad, *across)
-            grad = _convolve(grad, last_weight.mT, None, *back)
-            grad, _, *to_affine = _differentiate(grad, None, True, sums, None, *norm)
-            to_weight = _correlate(x, grad, *across)
+            grad, gated, *to_last_affine = bare.differentiate(
+                grad, None, True, last, out, *last_norm
+            )
+            to_last_weight = bare.correlate(bare.normalize(sums, None, *norm, ""), grad, *across)
+            grad = bare.convolve(grad, last_weight.mT, None, *back)
+            grad, _, *to_affine = bare.differentiate(grad, None, True, sums, None, *norm)
+            to_weight = bare.correlate(x, grad, *across)
             if is_identity:
                 to_inputs = (
                     convolve.convolve_back_and_add(grad, weight.mT, *prepared[:2], gated, tf32),
                     None,
                 )
             else:
-                to_inputs = _convolve(grad, weight.mT, None, *back), gated
+                to_inputs = bare.convolve(grad, weight.mT, None, *back), gated
         return None, *to_inputs, to_weight, *to_affine, to_last_weight, *to_last_affine
 
 
