@@ -15,7 +15,7 @@ import torch
 from benchmarks import cases, report
 from benchmarks.case import Case, Setup
 from benchmarks.measure import measure
-from layerzoo import native
+from layerzoo import __version__, native
 
 FAMILIES = sorted(
     module.name for module in pkgutil.iter_modules(cases.__path__) if module.name[0] != "_"
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> report.Results:
     results: report.Results = {
         "device_type": device.type,
         "machine": _machine(device),
-        "versions": {"torch": str(torch.__version__)},
+        "versions": {"layerzoo": __version__, "torch": str(torch.__version__)},
         "clouds": "real" if options.clouds else "generated",
         "rows": [],
     }

@@ -146,7 +146,8 @@ def earth_movers_case(setup: Setup) -> Case:
     )
     exact = partial(as_call, lambda x, y: exact_earth_movers(x, y).mean(), x, y, upstream=upstream)
     ours = as_call(earth_movers_distance, x, y, upstream=upstream)
-    return Case("earth_movers_distance + backward", "objects", ours, check, {"scipy exact": exact})
+    rivals = {"scipy exact": exact} if setup.device.type == "cpu" else {}  # no peer of a GPU
+    return Case("earth_movers_distance + backward", "objects", ours, check, rivals)
 
 
 def cases(setup: Setup) -> Iterator[Case]:
