@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from layerzoo import native
-from layerzoo.nn._nodes import direct_apply, is_eager
+from layerzoo.nn._nodes import direct_apply, is_eager, needs_composed_gradient
 from layerzoo.nn._statistics import process_group
-from layerzoo.nn._units import Unit
+from layerzoo.nn._units import Unit, weight_and_bias
 from layerzoo.ops._checks import wide_type
-from layerzoo.ops._transforms import is_transformed
 
 _LIBRARY = torch.library.Library("layerzoo_eager", "DEF")
 _LAYER = (
@@ -101,7 +100,7 @@ def _describe(job: Job, rows: int) -> tuple[list[Tensor], list[Tensor], list[flo
         if norm is None:
             settings += (bias is not None, 0, 0, 0, 0, slope, dropout)
             continue
-        scale, shift, running = norm.weight, norm.bias, norm._buffers
+        (scale, shift), running = weight_and_bias(norm), norm._buffers
         mean, momentum = running["running_mean"], norm.momentum
         if scale is None or shift is None or mean is None or momentum is None:
             return None
@@ -133,11 +132,7 @@ class _WholeLayer(torch.autograd.Function):
         layer, described, first, last = ctx.call
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad
         tensors = saved[:first], saved[first:last]
-        if (
-            torch.is_grad_enabled()
-            or is_transformed()
-            or torch._C._functorch.is_legacy_batchedtensor(grad)
-        ):
+        if needs_composed_gradient(grad):
             return None, *_composed_gradients(layer, *tensors, described, saved[last:], grad)
         needs_weights = any(needs[2:])
         found = _backward(

@@ -37,8 +37,9 @@ def kernel_activation(activation: Any) -> tuple[float, bool] | None:
         return _NAMED.get(activation)
     if not is_stock(activation, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.Identity):
         return None
-    if isinstance(activation, nn.LeakyReLU):
+    kind = type(activation)
+    if kind is nn.LeakyReLU:
         return (float(activation.negative_slope), False) if activation.negative_slope >= 0 else None
-    if isinstance(activation, nn.GELU):
+    if kind is nn.GELU:
         return _NAMED["gelu"] if activation.approximate == "none" else None
-    return _NAMED["relu"] if isinstance(activation, nn.ReLU) else _IDENTITY
+    return _NAMED["relu"] if kind is nn.ReLU else _IDENTITY

@@ -16,7 +16,7 @@ from layerzoo.nn import _eager, _fused_norm
 from layerzoo.nn._checks import check_like_weight, first_weight
 from layerzoo.nn._fusing import is_stock
 from layerzoo.nn._shared_mlp import Mlp, compute_dtype, fused_unit
-from layerzoo.nn._units import Unit, slope_of
+from layerzoo.nn._units import Unit, slope_of, weight_and_bias
 from layerzoo.ops import gather_neighbors
 from layerzoo.ops._checks import wide_type
 
@@ -60,8 +60,8 @@ def _units(mlp: Any, skip: Any, activation: Any) -> list[Unit] | None:
     if skip is not None:
         slope = slope_of(activation)
         is_fused = slope is not None and is_stock(skip, nn.Linear)
-        units.append(Unit(skip.weight, skip.bias, None, slope or 0.0) if is_fused else None)
-    return None if any(unit is None for unit in units) else units
+        units.append(Unit(*weight_and_bias(skip), None, slope or 0.0) if is_fused else None)
+    return units if all(units) else None
 
 
 def _members(groups: Sequence[Tensor]) -> tuple[Tensor | None, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from layerzoo.nn import _eager, _fused_norm
 from layerzoo.nn._choices import Activation, Norm, build_activation, build_norm
 from layerzoo.nn._fusing import BATCH_NORMS, is_stock
-from layerzoo.nn._units import Unit, slope_of, unit_of
+from layerzoo.nn._units import Unit, slope_of, unit_of, weight_and_bias
 from layerzoo.nn.batch_norm_act import normalize
 from layerzoo.ops._checks import as_counts
 
@@ -78,7 +78,7 @@ def units_of(modules: Any, on_rows: bool = False) -> list[Unit] | None:
         elif not is_stock(module, kind):
             return None
         elif kind is nn.Linear:
-            units.append(Unit(module.weight, module.bias))
+            units.append(Unit(*weight_and_bias(module)))
         elif kind in BATCH_NORMS and previous is nn.Linear and on_rows:
             units[-1] = Unit(*units[-1][:2], module)
         elif kind is nn.Dropout and previous not in (None, nn.Dropout) and module.p < 1:
@@ -103,7 +103,7 @@ def max_pool(layer: Any, x: Tensor, with_mean: bool = False) -> Tensor:
 def call_linear(linear: Any, x: Tensor) -> Tensor:
     """`linear(x)`, with less of the host's time under autocast."""
     if is_stock(linear, nn.Linear) and _eager.is_available(x):
-        return _run(x, [Unit(linear.weight, linear.bias)], _ROWS)
+        return _run(x, [Unit(*weight_and_bias(linear))], _ROWS)
     return linear(x)
 
 

@@ -17,6 +17,14 @@ class Unit(NamedTuple):
     dropout: float = 0.0
 
 
+def weight_and_bias(module: Any) -> tuple[Any, Any]:
+    """Without the slow `Module.__getattr__`, unless a wrapper has made them plain attributes."""
+    held = module._parameters
+    if "weight" in held and "bias" in held:
+        return held["weight"], held["bias"]
+    return module.weight, module.bias
+
+
 def slope_of(activation: Any) -> float | None:
     """None unless it is a leaky ReLU. Those never decrease, so a max can move ahead of them."""
     fused = kernel_activation(activation)
@@ -28,4 +36,5 @@ def unit_of(linear: Any, norm: Any, activation: Any) -> Unit | None:
     slope = slope_of(activation)
     if slope is None or not (is_stock(linear, nn.Linear) and is_stock(norm, *BATCH_NORMS)):
         return None
-    return Unit(linear.weight, None, norm, slope) if linear.bias is None else None
+    weight, bias = weight_and_bias(linear)
+    return Unit(weight, None, norm, slope) if bias is None else None
