@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.case import EAGER, Call, Case, Setup
-from benchmarks.cases.training_step import MODELS, Step, check_against_plain
+from benchmarks.cases.training_step import MODELS, Step, check_against_plain, matmul_precision
 from tests.support.plain_layers import as_plain
 
 WAYS = {
@@ -22,7 +22,7 @@ WAYS = {
 
 def classify(model: nn.Module, points: Tensor) -> Call:
     model.eval()
-    return torch.no_grad()(lambda: model(points))
+    return matmul_precision("high")(torch.no_grad()(lambda: model(points)))
 
 
 def cases(setup: Setup) -> Iterator[Case]:

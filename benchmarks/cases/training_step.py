@@ -6,6 +6,7 @@ nothing, so the same step without one shows the memory. The plain models use our
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -19,6 +20,16 @@ from layerzoo.ops import cross_entropy
 from tests.support.plain_layers import as_plain
 
 MODELS = Stack, DGCNN, PointNet2, PointNeXt
+
+
+@contextmanager
+def matmul_precision(name: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(name)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 class Step:
@@ -44,9 +55,8 @@ class Step:
             torch.compiler.reset()
             self.model.compile(dynamic=False, mode=None if mode == "compile" else mode)
 
+    @matmul_precision("high")
     def __call__(self) -> None:
-        precision = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high")
         with self.autocast():
             if self.needs_callables:
                 torch.cuda.make_graphed_callables(self.model, self.batch[:1])
@@ -61,13 +71,15 @@ class Step:
         else:
             loss.backward()
         self.optimizer.step()
-        torch.set_float32_matmul_precision(precision)
 
 
 def check_against_plain(model: nn.Module, points: Tensor) -> None:
-    """Compares the encoders, which have no dropout. Rounding may swap a few far neighbours."""
+    """Compares the encoders, which have no dropout. Rounding may swap a few far neighbours.
+
+    TF32 would swap many in DGCNN's graphs of features, and each graph depends on those before it.
+    """
     ours, plain = copy.deepcopy(model), as_plain(model)
-    with torch.no_grad():
+    with torch.no_grad(), matmul_precision("highest"):
         found, expected = (
             m.get_submodule("encoder")(points[:4])[-1].features for m in (ours, plain)
         )
