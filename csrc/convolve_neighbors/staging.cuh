@@ -133,6 +133,25 @@ __device__ __forceinline__ void run_pipeline(Engine& engine, Piece* stages, int 
   engine.finish();
 }
 
+// Stores the tile's sums where they lie inside a (height, width) matrix of even width.
+template <typename Engine, typename W>
+__device__ __forceinline__ void store_sums(const Engine& engine, W* matrix, int height, int width,
+                                           int first_row, int first_column) {
+  const int lane = threadIdx.x % kWarp;
+#pragma unroll
+  for (int r = 0; r < 2 * Engine::kStrips; ++r) {
+    const int64_t row = first_row + Engine::first_row(r / 2) + r % 2 * 8 + lane / 4;
+#pragma unroll
+    for (int c = 0; c < Engine::kWarpColumns; c += 8) {
+      const int column = first_column + Engine::first_column() + c + lane % 4 * 2;
+      const W* sums = &engine.sums[r / 2][c / 2 + r % 2 * 2];
+      if (row < height && column < width) {
+        store_pack<2>(matrix + row * width + column, {sums[0], sums[1]});
+      }
+    }
+  }
+}
+
 template <typename Bits>
 __global__ void pad_rows(const Bits* rows, int64_t count, int channels, int pieces, Piece* padded) {
   const int64_t i = global_thread();

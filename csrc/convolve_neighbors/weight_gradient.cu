@@ -130,21 +130,9 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
       if (step + kAhead < steps) fetch_pairs(step + kAhead);
     });
 
-    const int lane = threadIdx.x % kWarp;
     Wide<T>* partial =
         static_cast<Wide<T>*>(job.partials) + int64_t{split} * job.height * job.width;
-#pragma unroll
-    for (int r = 0; r < 2 * Engine::kStrips; ++r) {
-      const int64_t row = first_row + Engine::first_row(r / 2) + r % 2 * 8 + lane / 4;
-#pragma unroll
-      for (int c = 0; c < Engine::kWarpColumns; c += 8) {
-        const int column = first_column + Engine::first_column() + c + lane % 4 * 2;
-        const Wide<T>* sums = &engine.sums[r / 2][c / 2 + r % 2 * 2];
-        if (row < job.height && column < job.width) {
-          store_pack<2>(partial + row * job.width + column, {sums[0], sums[1]});
-        }
-      }
-    }
+    store_sums(engine, partial, job.height, job.width, first_row, first_column);
   } else {
     __trap();
   }

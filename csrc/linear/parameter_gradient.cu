@@ -98,20 +98,8 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
     } while (++step < steps);
     engine.finish();
 
-    const int lane = threadIdx.x % kWarp;
     float* partial = job.partials + int64_t{split} * job.size;
-#pragma unroll
-    for (int r = 0; r < 2 * Engine::kStrips; ++r) {
-      const int out = first_out + Engine::first_row(r / 2) + r % 2 * 8 + lane / 4;
-#pragma unroll
-      for (int c = 0; c < Engine::kWarpColumns; c += 8) {
-        const int in = first_in + Engine::first_column() + c + lane % 4 * 2;
-        const float* sums = &engine.sums[r / 2][c / 2 + r % 2 * 2];
-        if (out < outs && in < job.width) {
-          store_pack<2>(partial + out * job.width + in, {sums[0], sums[1]});
-        }
-      }
-    }
+    store_sums(engine, partial, outs, job.width, first_out, first_in);
     if (first_in > 0) return;
     float* by_line = reinterpret_cast<float*>(stages);  // (kApart, kRows)
     __syncthreads();
