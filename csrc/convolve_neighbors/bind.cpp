@@ -131,6 +131,9 @@ Tensor correlate(Tensor features, Tensor grads, Tensor index, Optional /*order*/
 
 }  // namespace
 
+LZ_BIND_VARIANTS(convolve_neighbors, Convolution, DeviceRuntime)
+LZ_BIND_VARIANTS(weight_gradient, WeightGradient, DeviceRuntime)
+
 LZ_REGISTER(library) {
   library.impl("convolve_neighbors", TORCH_BOX(&convolve));
   library.impl("convolve_and_normalize", TORCH_BOX(&convolve_and_normalize));

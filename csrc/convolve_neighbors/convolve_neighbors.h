@@ -10,6 +10,7 @@
 
 #include "common/errors.h"
 #include "common/runtime.h"
+#include "variants/variants.h"
 
 namespace layerzoo {
 

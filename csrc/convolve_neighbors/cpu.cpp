@@ -221,12 +221,7 @@ void correlate(const WeightGradient& job, CpuRuntime& runtime) {
 
 }  // namespace
 
-void convolve_neighbors(const Convolution& job, CpuRuntime& runtime) {
-  dispatch(job.dtype, [&]<typename T>() { convolve<T>(job, runtime); });
-}
-
-void weight_gradient(const WeightGradient& job, CpuRuntime& runtime) {
-  dispatch(job.dtype, [&]<typename T>() { correlate<T>(job, runtime); });
-}
+LZ_VARIANTS(convolve_neighbors, convolve, Convolution, CpuRuntime)
+LZ_VARIANTS(weight_gradient, correlate, WeightGradient, CpuRuntime)
 
 }  // namespace layerzoo

@@ -2,8 +2,8 @@
 // pieces of those slots' channels form one sequence, so a stage is full for any number of channels.
 // Nothing is summed with atomics, so results repeat.
 #include "convolve_neighbors/convolve_neighbors.h"
-#include "convolve_neighbors/hopper_engine.cuh"
-#include "convolve_neighbors/warp_engine.cuh"
+#include "tile_product/hopper_engine.cuh"
+#include "tile_product/warp_engine.cuh"
 
 namespace layerzoo {
 namespace {
@@ -281,19 +281,20 @@ void convolve_by_warps(const Convolution& job, Generation generation, CudaRuntim
   convolve_with<WarpEngine<T, 128, 64, false, kExact>>(job, runtime);
 }
 
+template <typename T>
+void convolve(const Convolution& job, CudaRuntime& runtime) {
+  const Generation generation = running_generation();
+  if constexpr (!std::is_same_v<T, double>) {
+    if (has_tensor_cores<T>(generation, job.tf32)) {
+      return generation == kHopper ? convolve_on_hopper<T>(job, runtime)
+                                   : convolve_by_warps<T, false>(job, generation, runtime);
+    }
+  }
+  if constexpr (!std::is_same_v<T, Half>) convolve_by_warps<T, true>(job, generation, runtime);
+}
+
 }  // namespace
 
-void convolve_neighbors(const Convolution& job, CudaRuntime& runtime) {
-  const Generation generation = running_generation();
-  dispatch(job.dtype, [&]<typename T>() {
-    if constexpr (!std::is_same_v<T, double>) {
-      if (has_tensor_cores<T>(generation, job.tf32)) {
-        return generation == kHopper ? convolve_on_hopper<T>(job, runtime)
-                                     : convolve_by_warps<T, false>(job, generation, runtime);
-      }
-    }
-    if constexpr (!std::is_same_v<T, Half>) convolve_by_warps<T, true>(job, generation, runtime);
-  });
-}
+LZ_VARIANTS(convolve_neighbors, convolve, Convolution, CudaRuntime)
 
 }  // namespace layerzoo

@@ -3,9 +3,9 @@
 // thus sweep the rows at one pace, and find in L2 what another has fetched. A second kernel adds up
 // the blocks' sums in a fixed order.
 #include "convolve_neighbors/convolve_neighbors.h"
-#include "convolve_neighbors/hopper_engine.cuh"
-#include "convolve_neighbors/warp_engine.cuh"
 #include "primitives/in_block/scan.cuh"
+#include "tile_product/hopper_engine.cuh"
+#include "tile_product/warp_engine.cuh"
 
 namespace layerzoo {
 namespace {
@@ -225,20 +225,21 @@ void correlate_on_tensor_cores(const WeightGradient& job, Generation generation,
   correlate_with<WarpEngine<T, 128, 128, true, false, 3>>(job, runtime);
 }
 
+template <typename T>
+void correlate(const WeightGradient& job, CudaRuntime& runtime) {
+  const Generation generation = running_generation();
+  if constexpr (!std::is_same_v<T, double>) {
+    if (has_tensor_cores<T>(generation, job.tf32)) {
+      return correlate_on_tensor_cores<T>(job, generation, runtime);
+    }
+  }
+  if constexpr (!std::is_same_v<T, Half>) {
+    correlate_with<WarpEngine<T, 64, 64, true, true, 3>>(job, runtime);
+  }
+}
+
 }  // namespace
 
-void weight_gradient(const WeightGradient& job, CudaRuntime& runtime) {
-  const Generation generation = running_generation();
-  dispatch(job.dtype, [&]<typename T>() {
-    if constexpr (!std::is_same_v<T, double>) {
-      if (has_tensor_cores<T>(generation, job.tf32)) {
-        return correlate_on_tensor_cores<T>(job, generation, runtime);
-      }
-    }
-    if constexpr (!std::is_same_v<T, Half>) {
-      correlate_with<WarpEngine<T, 64, 64, true, true, 3>>(job, runtime);
-    }
-  });
-}
+LZ_VARIANTS(weight_gradient, correlate, WeightGradient, CudaRuntime)
 
 }  // namespace layerzoo

@@ -1,9 +1,9 @@
 // Rows on their way into the stages of the convolution's engines.
 #pragma once
 
-#include "convolve_neighbors/hopper_engine.cuh"
-#include "convolve_neighbors/warp_engine.cuh"
 #include "linear/linear.h"
+#include "tile_product/hopper_engine.cuh"
+#include "tile_product/warp_engine.cuh"
 
 namespace layerzoo {
 

@@ -4,6 +4,7 @@ A build works in a folder of its own and publishes each finished file by rename.
 operating system's, so they go when their process does.
 """
 
+import ctypes
 import os
 import shlex
 import shutil
@@ -36,10 +37,23 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerzoo"
 
 
+def cached_path(recipe: Recipe) -> Path:
+    return cache_folder() / "libraries" / recipe.file_name
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(
+            f"can't load {path}: {error}. Delete it to have it built again."
+        ) from error
+
+
 def build(recipes: Sequence[Recipe]) -> list[Path]:
     """Returns each recipe's library in the cache, building those that aren't there."""
     cache = cache_folder()
-    paths = [cache / "libraries" / recipe.file_name for recipe in recipes]
+    paths = list(map(cached_path, recipes))
 
     def missing() -> dict[Path, Recipe]:
         return {

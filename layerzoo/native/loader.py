@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from layerzoo.native import prebuilt
-from layerzoo.native.build import build
+from layerzoo.native import prebuilt, variants
+from layerzoo.native.build import build, cached_path, open_library
 from layerzoo.native.errors import BuildError, Unavailable
 from layerzoo.native.recipe import Recipe, make_recipe
 from layerzoo.native.sources import current_name, library_names
@@ -110,11 +110,10 @@ def _load(library: str, device_type: str) -> bool:
                 stacklevel=1,
             )
         return False
-    path = found if isinstance(found, Path) else build([found])[0]
-    try:
-        torch.ops.load_library(str(path))
-    except OSError as error:
-        raise BuildError(
-            f"can't load {path}: {error.__cause__ or error}. Delete it to have it built again."
-        ) from error
+    if isinstance(found, Path):
+        open_library(found)
+    elif variants.kernels_of(found) and not cached_path(found).exists():
+        variants.supply(open_library(build([variants.core_of(found)])[0]), found)
+    else:
+        open_library(build([found])[0])
     return True

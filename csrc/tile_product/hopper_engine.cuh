@@ -2,7 +2,7 @@
 // the product runs on while they start the next copies. Sums lie as in warp_engine.cuh.
 #pragma once
 
-#include "convolve_neighbors/staging.cuh"
+#include "tile_product/staging.cuh"
 
 namespace layerzoo {
 

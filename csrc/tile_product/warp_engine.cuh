@@ -5,7 +5,7 @@
 // at row lane / 4 + 8 * h and column 8 * j + 2 * (lane % 4) + e.
 #pragma once
 
-#include "convolve_neighbors/staging.cuh"
+#include "tile_product/staging.cuh"
 
 namespace layerzoo {
 
