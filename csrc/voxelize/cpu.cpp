@@ -1,10 +1,47 @@
-// Clouds are sorted side by side, and one thread then numbers the runs.
+// Clouds are sorted side by side, and the runs are then numbered chunk by chunk.
 #include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
 
 #include "primitives/cpu_sort.h"
 #include "voxelize/voxelize.h"
 
 namespace layerzoo {
+namespace {
+
+constexpr int64_t kChunk = 1 << 12, kFetchedAhead = 24;
+
+// Counts the voxels that start in each chunk of places, and then writes them.
+void number_voxels(const Voxelization& job, const Cell* cells, const int* sorted,
+                   CpuRuntime& runtime) {
+  using Counts = std::array<int64_t, kMostLevels>;
+  std::vector<Counts> counts(job.rows / kChunk + 1);
+  const auto sweep = [&](const auto& visit) {
+    runtime.parallel_for(counts.size(), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t at = begin * kChunk; at < std::min(end * kChunk, job.rows + 1); ++at) {
+        if (at + kFetchedAhead < job.rows) __builtin_prefetch(cells + sorted[at + kFetchedAhead]);
+        const Place place(job, cells, sorted, at);
+        Counts& voxels = counts[at / kChunk];
+        for (int level = 0; level < job.levels; ++level) {
+          voxels[level] += place.starts_voxel(level);
+          visit(place, level, voxels);
+        }
+      }
+    });
+  };
+  sweep([](const Place&, int, const Counts&) {});
+  for (Counts before = {}; Counts& own : counts) {
+    for (int level = 0; level < job.levels; ++level) {
+      before[level] += std::exchange(own[level], before[level]);
+    }
+  }
+  sweep([&](const Place& place, int level, const Counts& voxels) {
+    place.write(job, level, voxels[level] - 1, level > 0 ? voxels[level - 1] - 1 : 0);
+  });
+}
+
+}  // namespace
 
 void voxelize(const Voxelization& job, CpuRuntime& runtime) {
   const Clouds& clouds = job.clouds;
@@ -38,14 +75,7 @@ void voxelize(const Voxelization& job, CpuRuntime& runtime) {
   }
   std::sort(sorted + back, sorted + job.rows);
 
-  int64_t voxels[kMostLevels] = {};
-  for (int64_t position = 0; position <= job.rows; ++position) {
-    const Place place(job, cells, sorted, position);
-    for (int level = 0; level < job.levels; ++level) {
-      voxels[level] += place.starts_voxel(level);
-      place.write(job, level, voxels[level] - 1, level > 0 ? voxels[level - 1] - 1 : 0);
-    }
-  }
+  number_voxels(job, cells, sorted, runtime);
 }
 
 }  // namespace layerzoo
