@@ -32,7 +32,8 @@ class Curves(Callback):
         self.rows: list[dict[str, float]] = []
         self.validation: dict[str, Any] = {}
         self._path, self._score = Path(folder), score
-        self._plotted = self._began = self._resumed = time.perf_counter()
+        self._plotted = self._began = time.perf_counter()
+        self._resumed: float | None = None
         self._rate = self._seconds = self._memory = 0.0
         self._steps = 0
 
@@ -52,8 +53,10 @@ class Curves(Callback):
         self._rate = float(trainer.optimizers[0].param_groups[0]["lr"]) if trainer.optimizers else 0
         self._began = self._resumed = time.perf_counter()
 
-    def on_train_batch_end(self, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         self._steps += 1
+        if trainer.is_last_batch:
+            self._stop_the_clock(module.device)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._stop_the_clock(module.device)
@@ -61,7 +64,7 @@ class Curves(Callback):
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self.validation = figures(trainer, "val")
-        self._resumed = time.perf_counter()
+        self._resumed = None if trainer.is_last_batch else time.perf_counter()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._stop_the_clock(module.device)
@@ -113,9 +116,11 @@ class Curves(Callback):
             self._plotted = time.perf_counter()
 
     def _stop_the_clock(self, device: torch.device) -> None:
+        if self._resumed is None:
+            return
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        self._seconds += time.perf_counter() - self._resumed
+        self._seconds, self._resumed = self._seconds + time.perf_counter() - self._resumed, None
         if not self.validation:  # the peak is that of training, up to the epoch's first validation
             self._memory = _peak_memory(device)
 

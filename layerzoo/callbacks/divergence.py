@@ -10,6 +10,7 @@ from torch import Tensor
 from layerzoo.errors import UserError
 
 _STEPS_IN_A_ROW = 20  # a loss scaler recovers from a few
+_COUNT = "train/non_finite_steps"
 
 
 class Diverged(UserError):
@@ -48,7 +49,8 @@ class StopOnDivergence(Callback):
         if steps and bad == steps:
             raise _diverged(trainer)
         _check_weights(trainer, module)
-        module.log("train/non_finite_steps", float(bad), sync_dist=True)
+        if bad or _COUNT in trainer.callback_metrics:
+            module.log(_COUNT, float(bad), sync_dist=True)
         if bad:
             module.print(f"note: the loss was NaN or infinite in {bad} of {steps} steps")
 

@@ -39,7 +39,7 @@ class Description:
     """The run's whole config. Outside a run, at most its `data` and `task`."""
 
     def stored(self) -> dict[str, Any]:
-        return {"format": FORMAT, **plain(dataclasses.asdict(self))}
+        return {"format": FORMAT, **plain(vars(self))}
 
 
 @dataclass(frozen=True)

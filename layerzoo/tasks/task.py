@@ -154,11 +154,13 @@ class Task(Restorable):
         loss, scores, outputs = self.current_step(self.as_batch(batch))
         self._steps.append(scores)
         # Only in the steps that loggers get: `log` takes as long as a small network's whole step.
-        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if batch_idx == 0 or (every and (self.global_step + 1) % every == 0):
+        trainer: Any = self.trainer
+        is_due = trainer.log_every_n_steps and not (self.global_step + 1) % trainer.log_every_n_steps
+        if is_due or (batch_idx == 0 and (trainer.progress_bar_callback or not self.results)):
             for name, value in scores.items():
-                # On the host, as Lightning reads the bar's value again in every later step.
-                self.log(f"train/{name}", value.cpu(), prog_bar=name == "loss", batch_size=1)
+                # A bar's value goes to the host, as Lightning reads it again in every later step.
+                shown = name == "loss" and trainer.progress_bar_callback is not None
+                self.log(f"train/{name}", value.cpu() if shown else value, shown, batch_size=1)
         return {**outputs, "loss": loss}
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
@@ -251,8 +253,10 @@ class Task(Restorable):
 
     def on_train_epoch_end(self) -> None:
         for name, mean in self.training_results().items():
-            self._log_agreed(f"train/{name}", mean, logger=False)
-            self._log_agreed(f"train/{name}_epoch", mean)
+            names = f"train/{name}", f"train/{name}_epoch"
+            self.trainer.callback_metrics.update(dict.fromkeys(names, torch.tensor(mean)))
+            if self.trainer.loggers:
+                self._log_agreed(names[1], mean)
 
     def on_validation_start(self) -> None:
         self._forget_pass()
