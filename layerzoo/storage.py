@@ -6,7 +6,7 @@ import errno
 import io
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,23 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
     # A sibling, because a rename is atomic only within one file system.
     partial = path.with_name(f".{path.name}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError as error:
-        raise unwritable(path, error) from error
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(partial, "wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def png_of(figure: Any, dpi: int = 110) -> bytes:
+    """Of a matplotlib figure."""
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=dpi)
+    return stream.getvalue()
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
@@ -45,9 +51,12 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
-def unwritable(path: Path, error: OSError) -> UserError:
-    if error.errno in DISK_FULL:
-        fix = "Free some space, or move the run folder to another disk."
-    else:
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
         fix = "Check the folder's permissions, or choose another output_dir."
-    return UserError(f"Can't write {path}: {error.strerror}. {fix}")
+        if error.errno in DISK_FULL:
+            fix = "Free some space, or move the run folder to another disk."
+        raise UserError(f"Can't write {path}: {error.strerror}. {fix}") from error

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.case import COMPILED, EAGER, Call, Case, Setup
-from layerzoo.callbacks.capture import GraphedGradients, LossFunction
+from layerzoo.callbacks.capture import GraphedLoss, LossFunction
 from layerzoo.models import DGCNN, PointNet2, PointNeXt, Stack
 from layerzoo.ops import cross_entropy
 from tests.support.plain_layers import as_plain
@@ -62,11 +62,11 @@ class Step:
                 torch.cuda.make_graphed_callables(self.model, self.batch[:1])
                 self.needs_callables = False
             if self.needs_graph:
-                self.loss = GraphedGradients(self.loss, self.model, *self.batch)
+                self.loss = GraphedLoss(self.loss, self.model, *self.batch, differentiable=False)
                 self.needs_graph = False
             (loss,) = self.loss(*self.batch)
         self.optimizer.zero_grad()
-        if isinstance(self.loss, GraphedGradients):
+        if isinstance(self.loss, GraphedLoss):
             self.loss.hand_over()
         else:
             loss.backward()

@@ -1,41 +1,51 @@
 """A loss and its backward pass as one CUDA graph: one launch in place of hundreds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 _WARM_UP_STEPS = 2
 
-LossFunction = Callable[..., tuple[Tensor, ...]]
+LossFunction = Callable[..., tuple[Any, ...]]
 
 
 class GraphedLoss:
     """Replays `function(*inputs)`, which returns a scalar loss and any further results.
 
-    The loss that comes back is differentiable in the parameters of `module`, so optimizers,
-    clipping, accumulation and DDP work as they do without a graph. Call `backward` before the next
-    replay. Inputs that differ in shape from `example` run without the graph.
-
     Create it under the autocast state to train with (and `cache_enabled=False`). Parameters and
-    buffers must stay at their addresses afterwards.
+    buffers must stay at their addresses afterwards. Inputs that differ in shape from `example` run
+    without the graph. A loss and its gradients last until the next replay.
+
+    Args:
+        differentiable: whether the loss is, in the parameters of `module`, as accumulation and DDP
+            need. Otherwise `hand_over` takes the place of its `backward`: the trip through
+            autograd takes the host longer than the GPU needs for a small network's step.
+        clip: takes the parameters, as the graph's last part, unless the loss is differentiable.
     """
 
-    def __init__(self, function: LossFunction, module: nn.Module, *example: Tensor | None) -> None:
-        self._function = function
+    def __init__(
+        self,
+        function: LossFunction,
+        module: nn.Module,
+        *example: Tensor | None,
+        differentiable: bool = True,
+        clip: Callable[[list[nn.Parameter]], None] | None = None,
+    ) -> None:
+        self._function, self._differentiable = function, differentiable
         self._inputs = [None if value is None else value.clone() for value in example]
         caller = _Caller(function, module)
         named = {name: p for name, p in caller.named_parameters() if p.requires_grad}
-        parameters = list(named.values())
         # New leaves on the same memory. DDP ties the parameters' own to a stream outside the graph.
         leaves: dict[str, Tensor] = {name: nn.Parameter(p.detach()) for name, p in named.items()}
 
-        def run() -> tuple[list[Tensor], tuple[Tensor | None, ...]]:
+        def run() -> tuple[Any, tuple[Tensor | None, ...]]:
             results = torch.func.functional_call(caller, leaves, tuple(self._inputs))
             with torch.autocast("cuda", enabled=False):
                 gradients = torch.autograd.grad(results[0], [*leaves.values()], allow_unused=True)
-            return [result.detach() for result in results], gradients
+            return apply_to_collection(results, Tensor, Tensor.detach), gradients
 
         # The warm-up builds kernels and workspaces. It must leave buffers and generators alone.
         buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
@@ -55,17 +65,15 @@ class GraphedLoss:
         # Other threads, such as a loader's that pins memory, may use CUDA meanwhile.
         capture = torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local")
         with torch.cuda.stream(stream), capture:
-            self._results, gradients = run()
-            used = [(p, g) for p, g in zip(parameters, gradients, strict=True) if g is not None]
-            self._parameters = [p for p, _ in used]
-            # Laid out as their parameters are, they take the multi-tensor kernels.
-            self._gradients = [
-                g if g.stride() == p.stride() else torch.empty_like(p).copy_(g) for p, g in used
-            ]
-            self._finish_gradients()
+            (self._loss, *self._results), gradients = run()
+            self._gradients = _own_gradients(zip(named.values(), gradients, strict=True))
+            if clip and not differentiable:
+                self.hand_over()
+                clip(list(self._gradients))
+                module.zero_grad()
         torch._C._cuda_clearCublasWorkspaces()
 
-    def __call__(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    def __call__(self, *inputs: Tensor | None) -> tuple[Any, ...]:
         pairs = list(zip(self._inputs, inputs, strict=True))
         if any(_layout(static) != _layout(value) for static, value in pairs):
             return self._function(*inputs)
@@ -73,52 +81,29 @@ class GraphedLoss:
             if static is not None and value is not None:
                 static.copy_(value)
         self._graph.replay()
-        return self._replayed_loss(), *(result.clone() for result in self._results[1:])
-
-    def _finish_gradients(self) -> None:
-        """The last part of the graph."""
-
-    def _replayed_loss(self) -> Tensor:
-        return _KnownGradients.apply(self._results[0], self._gradients, *self._parameters)
-
-
-class GraphedGradients(GraphedLoss):
-    """For steps of one batch on one rank, where autograd would only pass the gradients on.
-
-    That trip and clipping take the host longer than the GPU needs for a small network's step. So
-    the graph also runs `clip(parameters)`, a replay's loss requires no grad, and `hand_over` takes
-    the place of its `backward`.
-    """
-
-    def __init__(
-        self,
-        function: LossFunction,
-        module: nn.Module,
-        *example: Tensor | None,
-        clip: Callable[[list[nn.Parameter]], None] | None = None,
-    ) -> None:
-        self._clip = clip
-        super().__init__(function, module, *example)
+        loss = self._loss
+        if self._differentiable:
+            loss = _KnownGradients.apply(loss, [*self._gradients.values()], *self._gradients)
+        return loss, *(apply_to_collection(part, Tensor, Tensor.clone) for part in self._results)
 
     def hand_over(self) -> None:
-        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+        for parameter, gradient in self._gradients.items():
             parameter.grad = gradient
 
-    def _finish_gradients(self) -> None:
-        # Autograd may give two parameters one tensor, which must not be scaled twice.
-        seen = set()
-        for place, gradient in enumerate(self._gradients):
-            if (storage := gradient.untyped_storage().data_ptr()) in seen:
-                self._gradients[place] = gradient.clone()
-            seen.add(storage)
-        if self._clip:
-            self.hand_over()
-            self._clip(self._parameters)
-            for parameter in self._parameters:
-                parameter.grad = None
 
-    def _replayed_loss(self) -> Tensor:
-        return self._results[0].clone()
+def _own_gradients(pairs: Iterable[tuple[nn.Parameter, Any]]) -> dict[nn.Parameter, Tensor]:
+    """Laid out as their parameters are, for the multi-tensor kernels, and sharing no memory.
+
+    Autograd may give two parameters one tensor, which clipping would scale twice.
+    """
+    gradients, seen = {}, set()
+    for parameter, gradient in pairs:
+        if gradient is not None:
+            storage = gradient.untyped_storage().data_ptr()
+            fits = gradient.stride() == parameter.stride() and storage not in seen
+            gradients[parameter] = gradient if fits else torch.empty_like(parameter).copy_(gradient)
+            seen.add(storage)
+    return gradients
 
 
 def _layout(tensor: Tensor | None) -> Any:

@@ -1,6 +1,5 @@
 """The confusion matrix of a test."""
 
-import io
 import os
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from layerzoo.storage import csv_text, write_atomically
+from layerzoo.storage import csv_text, png_of, write_atomically
 from layerzoo.tasks import Classification
 
 _MOST_CLASSES_WITH_NUMBERS = 25
@@ -61,6 +60,4 @@ def _picture(confusion: np.ndarray, class_names: list[str]) -> bytes:
             value = percent[row, column]
             color = "white" if value > 60 else "black"
             axes.text(column, row, f"{value:.1f}", ha="center", va="center", color=color)
-    stream = io.BytesIO()
-    figure.savefig(stream, format="png", dpi=110)
-    return stream.getvalue()
+    return png_of(figure)

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
-from torch import Tensor, nn
+from torch import nn
 
 from layerzoo import models, native
 from layerzoo import nn as layers
-from layerzoo.callbacks.capture import GraphedGradients, GraphedLoss
+from layerzoo.callbacks.capture import GraphedLoss
 from layerzoo.data.batches import Batch
 from layerzoo.errors import UserError
 from layerzoo.tasks import Task
@@ -92,49 +92,29 @@ class CudaGraphs(Callback):
                 "Python leave out CudaGraphs."
             ) from error
 
-    def on_train_end(self, trainer: Trainer, task: LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
         if isinstance(task, Task) and self._plain:
             task.use_step(None)  # frees the graph's memory
 
-    def on_exception(self, trainer: Trainer, task: LightningModule, error: BaseException) -> None:
-        self.on_train_end(trainer, task)
+    on_exception = on_train_end
 
 
 def _capture(trainer: Trainer, task: Task, example: Any) -> None:
     plain = task.current_step
-    score_names: list[str] = []
-    output_names: list[str] = []
-    constants: dict[str, Any] = {}
-
-    def on_tensors(*parts: Any) -> tuple[Tensor, ...]:
-        loss, scores, outputs = plain(Batch(*parts))
-        tensors = {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
-        score_names[:], output_names[:] = scores, tensors
-        constants.update({name: outputs[name] for name in outputs.keys() - tensors.keys()})
-        return loss, torch.stack([score.float() for score in scores.values()]), *tensors.values()
-
-    def step(batch: Any) -> Any:
-        loss, scores, *tensors = graph(*batch)
-        outputs = constants | dict(zip(output_names, tensors, strict=True))
-        return loss, dict(zip(score_names, scores.unbind(), strict=True)), outputs
-
-    def backward(loss: Tensor) -> bool:
-        if isinstance(graph, GraphedGradients) and not loss.requires_grad:
-            graph.hand_over()
-            return True
-        return False
-
     # Autograd is needed to exchange or add up gradients, and where a subclass adds to the loss.
     needs_autograd = (
         trainer.model is not task
         or trainer.accumulate_grad_batches > 1
         or type(task).training_step is not Task.training_step
     )
-    if needs_autograd:
-        graph = GraphedLoss(on_tensors, task, *example)
-    else:
-        graph = GraphedGradients(on_tensors, task, *example, clip=task.clip)
-    task.use_step(step, backward)
+    graph = GraphedLoss(
+        lambda *parts: plain(Batch(*parts)),
+        task,
+        *example,
+        differentiable=needs_autograd,
+        clip=task.clip,
+    )
+    task.use_step(lambda batch: graph(*batch), graph.hand_over)
 
 
 def _obstacle(trainer: Trainer, task: LightningModule, batch: Any) -> str | None:

@@ -1,6 +1,5 @@
 """A row of figures for each epoch, as a table and a plot."""
 
-import io
 import math
 import os
 import statistics
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from layerzoo.storage import csv_text, write_atomically
+from layerzoo.storage import csv_text, png_of, write_atomically
 from layerzoo.tasks import Task
 
 _SECONDS_BETWEEN_PLOTS = 120
@@ -164,9 +163,7 @@ def _picture(rows: list[dict[str, float]], panels: list[str]) -> bytes:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend()
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
-    return picture.getvalue()
+    return png_of(figure)
 
 
 def _peak_memory(device: torch.device) -> float:

@@ -25,27 +25,26 @@ class StopOnDivergence(Callback):
     """
 
     def __init__(self) -> None:
-        self._unread: list[Tensor] = []
-        self._steps = self._bad = self._in_a_row = 0
+        self._losses: list[Tensor] = []
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any
-    ) -> None:
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):
-            self._unread.append(loss.detach())
-            if len(self._unread) == trainer.log_every_n_steps:  # type: ignore[attr-defined]
-                self._read(trainer)
+            self._losses.append(loss.detach())
+            is_due = (
+                trainer.log_every_n_steps and len(self._losses) % trainer.log_every_n_steps == 0
+            )
+            if is_due and _count_bad(self._losses[-_STEPS_IN_A_ROW:]) == _STEPS_IN_A_ROW:
+                raise _diverged(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.state.fn == "fit":
             _check_weights(trainer, module)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._read(trainer)
-        counts = torch.tensor([self._steps, self._bad], device=module.device)
+        losses, self._losses = self._losses, []
+        counts = torch.tensor([len(losses), _count_bad(losses)], device=module.device)
         steps, bad = trainer.strategy.reduce(counts, reduce_op="sum").tolist()
-        self._steps = self._bad = 0
         if steps and bad == steps:
             raise _diverged(trainer)
         _check_weights(trainer, module)
@@ -54,14 +53,9 @@ class StopOnDivergence(Callback):
         if bad:
             module.print(f"note: the loss was NaN or infinite in {bad} of {steps} steps")
 
-    def _read(self, trainer: Trainer) -> None:
-        if self._unread:
-            finite = torch.stack(self._unread).isfinite().flatten().tolist()
-            self._unread.clear()
-            self._steps, self._bad = self._steps + len(finite), self._bad + finite.count(False)
-            self._in_a_row = 0 if any(finite) else self._in_a_row + len(finite)
-            if self._in_a_row >= _STEPS_IN_A_ROW:
-                raise _diverged(trainer)
+
+def _count_bad(losses: list[Tensor]) -> int:
+    return torch.stack(losses).isfinite().flatten().tolist().count(False) if losses else 0
 
 
 def _check_weights(trainer: Trainer, module: LightningModule) -> None:

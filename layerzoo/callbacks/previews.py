@@ -1,6 +1,5 @@
 """A picture of input clouds beside their reconstructions."""
 
-import io
 import itertools
 import math
 import os
@@ -11,7 +10,7 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from layerzoo.storage import write_atomically
+from layerzoo.storage import png_of, write_atomically
 from layerzoo.tasks import Reconstruction
 
 _PAIRS = 16
@@ -23,68 +22,54 @@ class Previews(Callback):
     """Draws test clouds beside their reconstructions, as `folder`/reconstructions.png."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._path, self._gallery = Path(folder, "reconstructions.png"), Gallery()
+        self._path = Path(folder, "reconstructions.png")
+
+    def on_test_start(self, trainer: Trainer, task: LightningModule) -> None:
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._seen, self._stride = 0, 1
 
     def on_test_batch_end(
-        self, trainer: Trainer, task: LightningModule, outputs: Any, batch: Any, *_: Any
+        self, trainer: Trainer, task: Any, outputs: Any, batch: Any, *_: Any
     ) -> None:
+        """Keeps pairs spread evenly over a pass of unknown length, since sets are often sorted."""
         if isinstance(task, Reconstruction) and outputs and trainer.is_global_zero:
             clouds = task.as_batch(batch).clouds(outputs["output"])
             for rebuilt, cloud in itertools.islice(clouds, len(outputs["output"])):
-                self._gallery.offer(cloud.points, rebuilt)
-
-    def on_test_end(self, trainer: Trainer, task: LightningModule) -> None:
-        gallery, self._gallery = self._gallery, Gallery()
-        if gallery.chosen():
-            geometry = getattr(getattr(trainer, "datamodule", None), "geometry", None)
-            gallery.save(self._path, geometry.up_axis if geometry else "z")
-
-
-class Gallery:
-    """Keeps pairs spread evenly over a pass of unknown length, since sets are often sorted."""
-
-    def __init__(self) -> None:
-        self._pairs: list[tuple[Tensor, Tensor]] = []
-        self._seen = 0
-        self._stride = 1
-
-    def offer(self, inputs: Tensor, reconstructions: Tensor) -> None:
-        for row in range(len(inputs)):
-            if self._seen % self._stride == 0:
-                self._pairs.append((inputs[row].clone(), reconstructions[row].clone()))
+                if self._seen % self._stride == 0:
+                    self._pairs.append((cloud.points[0].clone(), rebuilt[0].clone()))
                 if len(self._pairs) == 2 * _PAIRS:
                     self._pairs, self._stride = self._pairs[::2], 2 * self._stride
-            self._seen += 1
+                self._seen += 1
 
-    def chosen(self) -> list[tuple[Tensor, Tensor]]:
-        count = min(_PAIRS, len(self._pairs))
-        return [self._pairs[place * len(self._pairs) // count] for place in range(count)]
+    def on_test_end(self, trainer: Trainer, task: LightningModule) -> None:
+        if count := min(_PAIRS, len(self._pairs)):
+            pairs = [self._pairs[place * len(self._pairs) // count] for place in range(count)]
+            geometry = getattr(getattr(trainer, "datamodule", None), "geometry", None)
+            write_atomically(self._path, _picture(pairs, geometry.up_axis if geometry else "z"))
 
-    def save(self, path: Path, up_axis: str) -> None:
-        from matplotlib.figure import Figure
 
-        pairs = self.chosen()
-        rows, columns = math.ceil(len(pairs) / _PAIRS_A_ROW), 2 * min(len(pairs), _PAIRS_A_ROW)
-        figure = Figure(figsize=(2 * columns, 2.2 * rows))
-        figure.subplots_adjust(0, 0, 1, 1 - 0.12 / rows, wspace=0, hspace=0.1)
-        for place, pair in enumerate(pairs):
-            given, rebuilt = (_project(cloud.float().cpu().numpy(), up_axis) for cloud in pair)
-            # Both share the input's frame, so that a wrong size or position shows.
-            center = (given.min(axis=0) + given.max(axis=0)) / 2
-            reach = 0.56 * np.ptp(given[:, :2], axis=0).max() or 1.0
-            views = [(given, "input", "Blues"), (rebuilt, "reconstruction", "Oranges")]
-            for side, (cloud, title, colors) in enumerate(views):
-                axes = figure.add_subplot(rows, columns, 2 * place + side + 1)
-                right, up, near = ((cloud - center) / reach)[cloud[:, 2].argsort()].T
-                size = min(4000 / len(cloud), 12)
-                axes.scatter(right, up, size, near, cmap=colors, vmin=-2, vmax=1, linewidths=0)
-                axes.set(xlim=(-1, 1), ylim=(-1, 1), aspect="equal")
-                axes.set_axis_off()
-                if place < _PAIRS_A_ROW:
-                    axes.set_title(title)
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=100)
-        write_atomically(path, picture.getvalue())
+def _picture(pairs: list[tuple[Tensor, Tensor]], up_axis: str) -> bytes:
+    from matplotlib.figure import Figure
+
+    rows, columns = math.ceil(len(pairs) / _PAIRS_A_ROW), 2 * min(len(pairs), _PAIRS_A_ROW)
+    figure = Figure(figsize=(2 * columns, 2.2 * rows))
+    figure.subplots_adjust(0, 0, 1, 1 - 0.12 / rows, wspace=0, hspace=0.1)
+    for place, pair in enumerate(pairs):
+        given, rebuilt = (_project(cloud.float().cpu().numpy(), up_axis) for cloud in pair)
+        # Both share the input's frame, so that a wrong size or position shows.
+        center = (given.min(axis=0) + given.max(axis=0)) / 2
+        reach = 0.56 * np.ptp(given[:, :2], axis=0).max() or 1.0
+        views = [(given, "input", "Blues"), (rebuilt, "reconstruction", "Oranges")]
+        for side, (cloud, title, colors) in enumerate(views):
+            axes = figure.add_subplot(rows, columns, 2 * place + side + 1)
+            right, up, near = ((cloud - center) / reach)[cloud[:, 2].argsort()].T
+            size = min(4000 / len(cloud), 12)
+            axes.scatter(right, up, size, near, cmap=colors, vmin=-2, vmax=1, linewidths=0)
+            axes.set(xlim=(-1, 1), ylim=(-1, 1), aspect="equal")
+            axes.set_axis_off()
+            if place < _PAIRS_A_ROW:
+                axes.set_title(title)
+    return png_of(figure, dpi=100)
 
 
 def _project(points: np.ndarray, up_axis: str) -> np.ndarray:

@@ -82,6 +82,7 @@ def factory(
     *,
     positional: int = 0,
     offered: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
     also: Collection[str] = (),
     later: Collection[str] = (),
     trust: Trust = None,
@@ -89,12 +90,14 @@ def factory(
     """The target with its options checked and bound.
 
     The caller passes the first `positional` arguments. `offered` values go to the parameters of
-    their names, if the target has them. Keys in `also` are read elsewhere, and left out. Those in
-    `later` may be missing or null, for the caller to pass; the result's signature shows which.
+    their names, if the target has them, and so do the `defaults` that `spec` doesn't set. Keys in
+    `also` are read elsewhere, and left out. Those in `later` may be missing or null, for the caller
+    to pass; the result's signature shows which.
     """
     target = locate(section, spec, trust)
     parameters = list(named_parameters(target))
-    given = {key: value for key, value in (offered or {}).items() if key in parameters}
+    known = {k: v for k, v in (defaults or {}).items() if k not in spec} | dict(offered or {})
+    given = {key: value for key, value in known.items() if key in parameters}
     options = {k: v for k, v in spec.items() if k not in ("_target_", "_partial_", *also)}
     left_open = [key for key in later if key in options and options[key] is None]
     options = {key: value for key, value in options.items() if key not in left_open}
@@ -124,8 +127,8 @@ def factory(
 
 
 def build_loss(spec: Spec, num_classes: int, trust: Trust = None) -> Callable[..., Any]:
-    offered = {} if "num_classes" in spec else {"num_classes": num_classes}
-    loss = factory("loss", spec, offered=offered, also=("tasks", "one_hot"), trust=trust)()
+    defaults = {"num_classes": num_classes}
+    loss = factory("loss", spec, defaults=defaults, also=("tasks", "one_hot"), trust=trust)()
     if not callable(loss):
         raise UserError(f"{spec['_target_']} must build a module that can be called.")
     return loss

@@ -75,6 +75,19 @@ def check_options(
             raise UserError(f"{prefix}{name} is not set. Add {prefix}{name}=VALUE.")
 
 
+def read_settings(section: str, kind: Callable[..., Any], spec: Mapping[str, Any]) -> Any:
+    """An instance of `kind`, from those keys of `spec` that it names."""
+    values = {key: spec[key] for key in named_parameters(kind) if key in spec}
+    check_options(section, kind, values)
+    return kind(**values)
+
+
+def check_least(section: str, values: Mapping[str, Any], **limits: int) -> None:
+    for key, limit in limits.items():
+        if values.get(key) is not None and values[key] < limit:
+            raise UserError(f"{section}.{key} must be {limit} or more, got {values[key]}.")
+
+
 def check_type(key: str, value: Any, hint: Any) -> None:
     if not _fits(value, hint):
         raise UserError(f"{key} must be {_describe(hint)}, got {value!r}.")

@@ -22,7 +22,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--format", choices=list(tables.FORMATS), default="text")
     options = parser.parse_intermixed_args(argv)
 
-    runs = list(dict.fromkeys(run for folder in options.folders for run in _runs_in(folder)))
+    paths = dict.fromkeys(path for folder in options.folders for path in _runs_in(folder))
+    runs = [RunFolder(path) for path in paths]
     if not runs:
         raise UserError("compare takes run folders, and these are files. Name their folders.")
     finished = [run for run in runs if run.result.is_file()]
@@ -35,10 +36,10 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _runs_in(folder: Path) -> list[RunFolder]:
+def _runs_in(folder: Path) -> list[Path]:
     if folder.is_file():  # a shell pattern such as sweep/* also matches the saved tables
         return []
-    runs = [RunFolder(path.parent.resolve()) for path in sorted(folder.rglob("config.yaml"))]
+    runs = [path.parent.resolve() for path in sorted(folder.rglob("config.yaml"))]
     if not runs:
         raise UserError(f"{folder} holds no run: there is no config.yaml in or under it.")
     return runs

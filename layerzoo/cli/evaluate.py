@@ -23,6 +23,5 @@ def main(argv: list[str]) -> int:
 
     from layerzoo.runner.evaluation import evaluate
 
-    return evaluate(
-        options.checkpoint, options.overrides, options.config_dir, options.trust, options.json
-    )
+    evaluate(options.checkpoint, options.overrides, options.config_dir, options.trust, options.json)
+    return 0

@@ -2,13 +2,12 @@
 
 import argparse
 import contextlib
-import dataclasses
 import math
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -25,11 +24,18 @@ from layerzoo.runner.run_folder import Config, RunFolder
 from layerzoo.runner.world import local_ranks
 from layerzoo.signals import Stopped
 
+_ENTRY = "layerzoo.runner.run:train"
+
 
 def run(catalog: Catalog, arguments: list[str]) -> int:
     """`arguments` are in Hydra's form. Returns the exit status."""
     main = hydra.main(config_path=None, config_name="config", version_base="1.3")(job)
-    with _as_program(arguments), catalog.searched(), composition_errors():
+    with contextlib.ExitStack() as stack, catalog.searched(), composition_errors():
+        # Hydra reads `sys.argv`, and hands its errors on only if a variable says so.
+        stack.enter_context(mock.patch.object(sys, "argv", [sys.argv[0], *arguments]))
+        stack.enter_context(mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"))
+        if sys.version_info >= (3, 14):  # argparse rejects the lazy help of Hydra's -sc
+            stack.enter_context(mock.patch.object(argparse.ArgumentParser, "_check_help"))
         return sweep.run_and_conclude(main)
 
 
@@ -43,13 +49,10 @@ def job(composed: DictConfig) -> float | None:
     try:
         config = configure(composed)
         if not config["output_dir"] and node.run.dir != ".":
-            config = configure(composed, node.runtime.output_dir)
-        failure = _train(composed, config)
-    except Exception as error:
-        failure = explain(error)
-    if failure:
-        raise SystemExit(failure.report())  # Hydra would add a message of its own to an Exception
-    return _score(HydraConfig.get().runtime.output_dir)
+            config["output_dir"] = node.runtime.output_dir
+        return _train(composed, config)
+    except Exception as error:  # to which Hydra would add a message of its own
+        raise SystemExit(explain(error).report()) from error
 
 
 def configure(composed: DictConfig, output_dir: str | None = None) -> Config:
@@ -71,12 +74,13 @@ def configure(composed: DictConfig, output_dir: str | None = None) -> Config:
 
 def _train(
     composed: DictConfig, config: Config, *, isolate: bool = False, mode: str | None = None
-) -> Failure | None:
+) -> float | None:
     ranks = local_ranks(config["trainer"])
     is_first, dated = ranks[0].rank == 0, config["output_dir"] is None
     if dated and not is_first:  # it hears of the folder from rank 0
-        return launch("layerzoo.runner.run:train", ranks, config, mode)
-    folder = RunFolder.create_dated() if dated else RunFolder(Path(config["output_dir"]))
+        launch(_ENTRY, ranks, config, mode)
+        return None
+    folder = RunFolder.create_dated() if dated else RunFolder(config["output_dir"])
     try:
         runtime: Any = HydraConfig.get().runtime
         with read_write(runtime):
@@ -86,15 +90,16 @@ def _train(
             folder.refuse_if_used(resuming=bool(config["resume"]))
         if config["resume"] and folder.last.exists() and folder.config.exists():
             _keep_stored_settings(folder, config, says=is_first)
-        failure = launch("layerzoo.runner.run:train", ranks, config, mode, isolate=isolate)
-    except Stopped as stop:
-        failure = explain(stop)
+        launch(_ENTRY, ranks, config, mode, isolate=isolate)
+    except (Exception, Stopped) as error:
+        failure = explain(error)
+        if is_first and (failure.stopped or (failure.status != 2 and folder.last.exists())):
+            failure.message += f"\n{folder.resume_advice()}"
+        raise failure from None
     finally:
         if dated:
             folder.remove_if_empty()
-    if failure and is_first and (failure.stopped or (failure.status != 2 and folder.last.exists())):
-        return dataclasses.replace(failure, message=f"{failure.message}\n{folder.resume_advice()}")
-    return failure
+    return folder.read_result().get("score") if is_first else None
 
 
 def _keep_stored_settings(folder: RunFolder, config: Config, *, says: bool) -> None:
@@ -123,23 +128,17 @@ def _job_of_a_sweep(composed: DictConfig, plan: sweep.Plan) -> float | None:
         if not plan.begin(node):  # its launcher has requeued it
             composed.resume = "auto"
         config = configure(composed, str(folder))
-        failure = _train(composed, config, isolate=plan.shares_a_process, mode=plan.mode)
+        score = _train(composed, config, isolate=plan.shares_a_process, mode=plan.mode)
     except Exception as error:
-        failure = explain(error)
-    if failure and failure.stopped:
-        advice = f"To go on, repeat the command with resume=auto output_dir={plan.folder}"
-        raise Stopped(failure.status - 128, advice)
-    plan.record(node, failure)
-    if failure and plan.mode:  # a sweeper that optimises counts its failed trials
-        raise sweep.JobFailed(folder.name)
-    score = None if failure else _score(str(folder))
+        if (failure := explain(error)).stopped:
+            advice = f"To go on, repeat the command with resume=auto output_dir={plan.folder}"
+            raise Stopped(failure.status - 128, advice) from None
+        plan.record(node, failure)
+        if plan.mode:  # a sweeper that optimises counts its failed trials
+            raise Failure(failure.status, folder.name) from None
+        return None
+    plan.record(node, None)
     return math.nan if score is None and plan.mode else score
-
-
-def _score(folder: str) -> float | None:
-    with contextlib.suppress(UserError):  # only rank 0 is sure to look in the run's folder
-        return (RunFolder(Path(folder)).read_result() or {}).get("score")
-    return None
 
 
 def _run_to_resume(path: Path) -> RunFolder:
@@ -149,19 +148,3 @@ def _run_to_resume(path: Path) -> RunFolder:
         advice = f" To start a new run from this file: init_from={path}"
         raise UserError(f"resume takes a run folder.{advice if path.suffix == '.ckpt' else ''}")
     return RunFolder(path)
-
-
-@contextlib.contextmanager
-def _as_program(arguments: list[str]) -> Iterator[None]:
-    """Hydra reads `sys.argv`, and hands its errors on only if a variable says so."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, sys, "argv", sys.argv)
-        sys.argv = [sys.argv[0], *arguments]
-        if "HYDRA_FULL_ERROR" not in os.environ:
-            stack.callback(os.environ.pop, "HYDRA_FULL_ERROR", None)
-        os.environ["HYDRA_FULL_ERROR"] = "1"
-        if sys.version_info >= (3, 14):  # argparse rejects the lazy help of Hydra's -sc
-            parser: Any = argparse.ArgumentParser
-            stack.callback(setattr, parser, "_check_help", parser._check_help)
-            parser._check_help = lambda self, action: None
-        yield

@@ -8,12 +8,11 @@ from layerzoo.errors import UserError
 from layerzoo.runner.monitor import Monitor
 from layerzoo.runner.run_folder import Config
 from layerzoo.runner.safeguards import KeepScheduleInStep, StopAtMaxSteps
-from layerzoo.runner.trainer_setup import Rank
+from layerzoo.runner.trainer_setup import TrainerSettings
 from layerzoo.scores import mode_of
 
 
-def build_callbacks(config: Config, monitor: Monitor, rank: Rank) -> list[Callback]:
-    settings = rank.settings
+def build_callbacks(config: Config, monitor: Monitor, settings: TrainerSettings) -> list[Callback]:
     chosen = [callbacks.SeedEachEpoch(config["seed"]), KeepScheduleInStep()]
     if settings.max_steps > 0:
         chosen.append(StopAtMaxSteps(settings.max_steps))

@@ -3,11 +3,7 @@
 import os
 import re
 
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
 from layerzoo.errors import UserError
 from layerzoo.runner.world import World, given_meeting_point
@@ -21,9 +17,8 @@ class SlurmStep(SLURMEnvironment):
 
     @staticmethod
     def detect() -> bool:
-        if "SLURM_STEP_NUM_TASKS" in os.environ:
-            return True
-        return "SLURM_PROCID" in os.environ and SLURMEnvironment.detect()
+        in_step = "SLURM_STEP_NUM_TASKS" in os.environ
+        return in_step or ("SLURM_PROCID" in os.environ and SLURMEnvironment.detect())
 
     @property
     def main_address(self) -> str:
@@ -68,6 +63,6 @@ def detect(nodes: int) -> tuple[str, World] | None:
     return None
 
 
-def _place(cluster: ClusterEnvironment, local_size: int) -> World:
+def _place(cluster: TorchElasticEnvironment | SlurmStep, local_size: int) -> World:
     ranks = cluster.global_rank(), cluster.world_size(), cluster.local_rank(), local_size
     return World(*ranks, cluster.main_address, cluster.main_port)

@@ -1,49 +1,47 @@
 """Groups finished runs by their settings, and averages each group over its seeds."""
 
 import json
-import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from layerzoo.runner.run_folder import Config, RunFolder, flatten
 
 _INCIDENTAL = ("seed", "output_dir", "resume", "logger", "choices", "notes")
-_COSTS = ("parameters", "step_time_ms", "peak_memory_mb")
+COSTS = {
+    "parameters": ("parameters", ",.0f"),
+    "step_time_ms": ("step (ms)", ".2f"),
+    "peak_memory_mb": ("memory (MB)", ".0f"),
+}
+"""The title and the format of each."""
 
 
-@dataclass(frozen=True)
-class Figure:
-    mean: float
-    deviation: float | None
-    """The sample standard deviation; None for a single run."""
-
-
-@dataclass(frozen=True)
+@dataclass
 class Row:
     settings: dict[str, str]
     """Those that tell this row from the others."""
     runs: int
-    figures: dict[str, Figure]
+    figures: dict[str, list[float]]
+    """A value from each run that has one."""
 
 
 def compare_runs(runs: list[RunFolder]) -> list[Row]:
-    groups: dict[str, tuple[Config, list[dict[str, float]]]] = {}
+    groups: dict[str, tuple[Config, Row]] = {}
     for run in runs:
         config = run.read_config()
         identity = json.dumps(_settings(config), sort_keys=True, default=str)
-        groups.setdefault(identity, (config, []))[1].append(_figures(run.read_result() or {}))
-    labels = _labels([config for config, _ in groups.values()])
-    return [
-        Row(label, len(results), _average(results))
-        for label, (_, results) in zip(labels, groups.values(), strict=True)
-    ]
+        _, row = groups.setdefault(identity, (config, Row({}, 0, {})))
+        row.runs += 1
+        for name, value in _figures(run.read_result()).items():
+            row.figures.setdefault(name, []).append(value)
+    configs, rows = zip(*groups.values(), strict=True)
+    return [replace(row, settings=s) for row, s in zip(rows, _labels(configs), strict=True)]
 
 
 def _settings(config: Config) -> dict[str, Any]:
     return flatten({key: value for key, value in config.items() if key not in _INCIDENTAL})
 
 
-def _labels(configs: list[Config]) -> list[dict[str, str]]:
+def _labels(configs: tuple[Config, ...]) -> list[dict[str, str]]:
     """The groups whose options differ, and the keys whose differences those don't explain."""
     choices = [config["choices"] for config in configs]
     settings = [_settings(config) for config in configs]
@@ -70,14 +68,5 @@ def _figures(result: dict[str, Any]) -> dict[str, float]:
         for name, value in (result.get(split) or {}).items()
         if name not in ("samples", "loss")  # losses of different kinds don't compare
     }
-    figures.update({name: result.get(name) for name in _COSTS})
+    figures.update({name: result.get(name) for name in COSTS})
     return {name: value for name, value in figures.items() if isinstance(value, int | float)}
-
-
-def _average(results: list[dict[str, float]]) -> dict[str, Figure]:
-    figures = {}
-    for name in dict.fromkeys(name for result in results for name in result):
-        values = [result[name] for result in results if name in result]
-        deviation = statistics.stdev(values) if len(values) > 1 else None
-        figures[name] = Figure(statistics.mean(values), deviation)
-    return figures

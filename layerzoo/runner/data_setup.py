@@ -10,9 +10,9 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from layerzoo.checkpoint import plain
 from layerzoo.checkpoint.components import Spec, Trust, factory, locate
-from layerzoo.checkpoint.options import check_options, named_parameters
+from layerzoo.checkpoint.format import plain
+from layerzoo.checkpoint.options import check_least, check_options, named_parameters, read_settings
 from layerzoo.data import transforms
 from layerzoo.data.augment import Augmentation, Axis
 from layerzoo.data.batches import Batch, check_values, to_batch
@@ -37,17 +37,8 @@ class DataSettings:
     vector_fields: list[Any] = field(default_factory=list)
     packed: bool | None = None
 
-    @classmethod
-    def of(cls, spec: Spec) -> "DataSettings":
-        values = {key: spec[key] for key in named_parameters(cls) if key in spec}
-        check_options("data", cls, values)
-        return cls(**values)
-
     def __post_init__(self) -> None:
-        least = {"batch_size": 1, "num_points": 1, "split_seed": 0, "num_workers": 0}
-        for key, limit in least.items():
-            if getattr(self, key) < limit:
-                raise UserError(f"data.{key} must be {limit} or more, got {getattr(self, key)}.")
+        check_least("data", vars(self), batch_size=1, num_points=1, split_seed=0, num_workers=0)
         if not 0 <= self.val_fraction < 1:
             raise UserError(f"data.val_fraction must be in [0, 1), got {self.val_fraction}.")
         self.augmentation()
@@ -87,7 +78,7 @@ def load_data(
     `preprocessing` is a checkpoint's. `test_classes` are too, where only the test set is wanted.
     `prepares` is true for one rank of each node.
     """
-    settings, test_only = DataSettings.of(spec), test_classes is not None
+    settings, test_only = read_settings("data", DataSettings, spec), test_classes is not None
     if settings.packed is None:
         settings = dataclasses.replace(settings, packed=getattr(model, "packed", False) is True)
     steps = _transforms(settings, trust) if votes > 1 or not test_only else []

@@ -2,85 +2,58 @@
 
 import math
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from layerzoo.callbacks.curves import numbers
 from layerzoo.checkpoint import Description
 from layerzoo.runner.data_setup import Data
-from layerzoo.runner.run_folder import RunFolder
-from layerzoo.runner.trainer_setup import Rank
 
 _SECONDS_BETWEEN_FRAMES = 0.25
 
 
-class Display(Callback):
-    """Lines of text anywhere, and on a terminal a progress bar.
+@rank_zero_only
+def say(text: str) -> None:
+    print(text, flush=True)
 
-    Lightning's bars draw in every step or from a thread, which slows a step of a millisecond.
-    """
 
-    def __init__(self, *, silent: bool, bar: bool) -> None:
-        self._silent, self._console = silent, Console()
-        self.draws = bar and not silent and self._console.is_terminal
-        self._bar: Progress | None = None
-        self._drawn = 0.0
+class Bar(Callback):
+    """Lightning's bars draw in every step or from a thread, which slows a step of a millisecond."""
 
-    def say(self, text: str) -> None:
-        if not self._silent:
-            print(text, flush=True)
+    def __init__(self) -> None:
+        self._bar, self._drawn = Progress(), 0.0
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._begin(trainer, f"Epoch {_epoch_of(trainer)}", trainer.num_training_batches)
+        title, steps = f"Epoch {_epoch_of(trainer)}", trainer.num_training_batches
+        if trainer.testing:
+            title, steps = "Testing", sum(trainer.num_test_batches)
+        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
+        self._bar = Progress(title, *columns, console=Console(), auto_refresh=False, transient=True)
+        self._task = self._bar.add_task("", total=None if math.isinf(steps) else steps)
+        self._bar.start()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, dict) else None
-        scale = trainer.accumulate_grad_batches
-        self._advance(lambda: "" if loss is None else f"loss {loss * scale:.4f}")
+        self._bar.advance(self._task)
+        if time.monotonic() - self._drawn > _SECONDS_BETWEEN_FRAMES:
+            loss = outputs.get("loss") if trainer.training and isinstance(outputs, dict) else None
+            note = "" if loss is None else f"loss {loss * trainer.accumulate_grad_batches:.4f}"
+            self._bar.update(self._task, description=note, refresh=True)
+            self._drawn = time.monotonic()
 
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.close()
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self._bar.live.stop()
 
-    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._begin(trainer, "Testing", sum(trainer.num_test_batches))
-
-    def on_test_batch_end(self, *_: Any, **__: Any) -> None:
-        self._advance(str)
-
-    def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.close()
-
-    def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
-            self._bar = None
-
-    def _begin(self, trainer: Trainer, title: str, steps: float) -> None:
-        if self.draws and not trainer.progress_bar_callback:
-            columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
-            self._bar = Progress(
-                title, *columns, console=self._console, auto_refresh=False, transient=True
-            )
-            self._bar.add_task("", total=None if math.isinf(steps) else steps)
-            self._bar.start()
-
-    def _advance(self, note: Callable[[], str]) -> None:
-        if self._bar:
-            [task] = self._bar.task_ids
-            self._bar.advance(task)
-            if time.monotonic() - self._drawn > _SECONDS_BETWEEN_FRAMES:
-                self._bar.update(task, description=note(), refresh=True)
-                self._drawn = time.monotonic()
+    on_test_start, on_test_batch_end = on_train_epoch_start, on_train_batch_end
+    on_test_end = on_exception = on_train_epoch_end
 
 
-def opening(
-    description: Description, data: Data, task: LightningModule, rank: Rank, folder: RunFolder
-) -> str:
+def opening(description: Description, data: Data, task: LightningModule, trainer: Trainer) -> str:
     choices = description.config["choices"]
     if description.loss and "MSE" in description.loss["_target_"]:
         choices = {**choices, "loss": "mse"}
@@ -94,12 +67,13 @@ def opening(
     sizes = ", ".join(
         f"{len(part):,} {name}" for name, part in sets.items() if isinstance(part, Sized)
     )
-    device = torch.cuda.get_device_name(rank.device) if rank.device.type == "cuda" else rank.device
+    device = trainer.strategy.root_device
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device
     return (
         f"{type(task).__name__}: {chosen}\n"
         f"{count_parameters(task):,} parameters; {sizes and f'{sizes} samples; '}"
-        f"{rank.world.size} × {device}, {rank.precision}\n"
-        f"Run folder: {folder.path}"
+        f"{trainer.world_size} × {hardware}, {trainer.precision}\n"
+        f"Run folder: {description.config['output_dir']}"
     )
 
 

@@ -10,13 +10,14 @@ from layerzoo.errors import UserError
 from layerzoo.runner.catalog import Catalog
 from layerzoo.runner.config import amend, composed, given_overrides, settle
 from layerzoo.runner.data_setup import load_data
-from layerzoo.runner.display import summary
+from layerzoo.runner.display import say, summary
 from layerzoo.runner.launch import launch
 from layerzoo.runner.overrides import Override, rewrite
-from layerzoo.runner.run import run_test, running
+from layerzoo.runner.remedies import remedies
+from layerzoo.runner.run import run_test
 from layerzoo.runner.run_folder import Config, RunFolder, to_json
-from layerzoo.runner.safeguards import StopOnSignals
 from layerzoo.runner.task_setup import restore_task
+from layerzoo.runner.trainer_setup import Rank
 from layerzoo.runner.world import World, local_ranks
 from layerzoo.signals import StopSignals
 
@@ -25,8 +26,7 @@ _OUR_SOURCES = [f"layerzoo.data.{name}" for name in sources.__all__ if name.star
 
 def evaluate(
     path: Path, arguments: list[str], folders: list[Path], trust: list[str], as_json: bool
-) -> int:
-    """Returns the exit status."""
+) -> None:
     catalog = Catalog(folders)
     for key in (argument.lstrip("+~").partition("=")[0] for argument in arguments):
         if key.partition(".")[0] not in ("data", "trainer", "votes", "output_dir"):
@@ -64,17 +64,17 @@ def evaluate(
     ):
         raise untrusted(source)
     ranks = local_ranks(config["trainer"])
-    failure = launch(f"{__name__}:evaluate_on_rank", ranks, checkpoint.path, config, trust, as_json)
-    return failure.report() if failure else 0
+    launch(f"{__name__}:evaluate_on_rank", ranks, checkpoint.path, config, trust, as_json)
 
 
 def evaluate_on_rank(
     world: World, signals: StopSignals, path: Path, config: Config, trust: list[str], as_json: bool
 ) -> None:
-    folder = RunFolder(Path(config["output_dir"])) if config["output_dir"] else None
+    folder = RunFolder(config["output_dir"]) if config["output_dir"] else None
     if folder and world.rank == 0 and folder.holds_run():
         raise UserError(f"{folder.path} already holds results. Choose another output_dir.")
-    with running(config, world, trust) as (rank, display):
+    rank = Rank(config["trainer"], world, signals)
+    with remedies(config, trust), rank.running():
         checkpoint = read_checkpoint(path)
         description = checkpoint.description
         task = restore_task(checkpoint, trust)
@@ -92,8 +92,8 @@ def evaluate_on_rank(
             found = 0 if data.example.features is None else data.example.features.shape[2]
             if found != (expected := description.in_features):
                 raise UserError(f"The model takes {expected} features, and the data has {found}.")
-        trainer = rank.trainer([StopOnSignals(signals), display])
+        trainer = rank.trainer(default_root_dir=rank.settings.default_root_dir)
         result = {**run_test(trainer, task, data, folder), "checkpoint": str(checkpoint.path)}
-        display.say(to_json(result).rstrip() if as_json else summary(result))
+        say(to_json(result).rstrip() if as_json else summary(result))
         if folder and world.rank == 0:
             folder.write_result(result)

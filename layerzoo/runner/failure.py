@@ -12,8 +12,8 @@ from layerzoo.storage import DISK_FULL
 _LOST_PEER = ("by peer", "Broken pipe", "remote process exited")
 
 
-@dataclass(frozen=True)
-class Failure:
+@dataclass
+class Failure(Exception):
     status: int
     message: str
     secondary: bool = False
@@ -29,6 +29,8 @@ class Failure:
 
 
 def explain(error: BaseException) -> Failure:
+    if isinstance(error, Failure):
+        return error
     if isinstance(error, KeyboardInterrupt):
         error = Stopped(signal.SIGINT)
     if isinstance(error, Stopped):

@@ -23,7 +23,7 @@ _GRACE_SECONDS = 5
 _PRELOADED = ["layerzoo.runner.run", "matplotlib.figure", "torch._dynamo"]
 
 
-def launch(entry: str, ranks: list[World], *job: Any, isolate: bool = False) -> Failure | None:
+def launch(entry: str, ranks: list[World], *job: Any, isolate: bool = False) -> None:
     """Call `entry`, a "module:function", as `function(world, signals, *job)` on each rank."""
     if len(ranks) == 1 and not isolate:
         return _run(entry, job, ranks[0])
@@ -38,7 +38,7 @@ def launch(entry: str, ranks: list[World], *job: Any, isolate: bool = False) -> 
                 process.start()
                 running[ours] = process
                 theirs.close()
-            return _first_failure(running)
+            _wait_for(running)
         finally:
             _stop(running)
 
@@ -56,15 +56,9 @@ def _context() -> Any:
     return multiprocessing.get_context("forkserver")
 
 
-def _run(entry: str, job: Any, world: World) -> Failure | None:
-    try:
-        with stop_on_signals() as signals:
-            pkgutil.resolve_name(entry)(world, signals, *job)
-    except BaseException as error:
-        if isinstance(error, SystemExit) and "SUBMITIT_FOLDER" in os.environ:
-            raise  # submitit has requeued the job, which must end without a result
-        return explain(error)
-    return None
+def _run(entry: str, job: Any, world: World) -> None:
+    with stop_on_signals() as signals:
+        pkgutil.resolve_name(entry)(world, signals, *job)
 
 
 def _rank(entry: str, job: Any, world: World, env: dict[str, str], parent: Connection) -> None:
@@ -73,7 +67,11 @@ def _rank(entry: str, job: Any, world: World, env: dict[str, str], parent: Conne
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=parent.close)  # or a worker would hide this rank's death
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    failure = _run(entry, job, world)
+    failure = None
+    try:
+        _run(entry, job, world)
+    except BaseException as error:
+        failure = explain(error)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(OSError):  # a full disk must not hide its own report
@@ -90,15 +88,17 @@ def _end_with(parent: Connection) -> None:
     os._exit(1)
 
 
-def _first_failure(running: dict[Connection, Any]) -> Failure | None:
+def _wait_for(running: dict[Connection, Any]) -> None:
+    """Raises the failure that came first."""
     secondary = None
     while running and (ready := wait(list(running), _GRACE_SECONDS if secondary else None)):
         for pipe in [pipe for pipe in running if pipe in ready]:
             failure = _outcome(pipe, running.pop(pipe))
             if failure and not failure.secondary:
-                return failure
+                raise failure
             secondary = secondary or failure
-    return secondary
+    if secondary:
+        raise secondary
 
 
 def _outcome(pipe: Connection, process: Any) -> Failure | None:

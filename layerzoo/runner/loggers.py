@@ -62,9 +62,8 @@ def _build(key: str, spec: Any, folder: RunFolder) -> Logger | None:
         raise UserError(f"Unknown key {key}. With several loggers, write logger.NAME.KEY.")
     if is_switched_off(key, spec):
         return None
-    offered = {} if "save_dir" in spec else {"save_dir": str(folder.path)}
     try:
-        return factory(key, spec, offered=offered)()
+        return factory(key, spec, defaults={"save_dir": str(folder.path)})()
     except ImportError as error:
         name = spec["_target_"]
         package = next((package for part, package in _PACKAGES.items() if part in name), None)

@@ -19,8 +19,8 @@ _TIMING = ("interval", "monitor")
 
 
 def build_optimizer(spec: Spec, model: nn.Module, *, fused: bool) -> ParameterGroups:
-    offered = {"fused": True} if fused and not spec.keys() & {"fused", "foreach"} else {}
-    create = factory("optimizer", spec, positional=1, offered=offered, also=_GROUPING)
+    defaults = {"fused": True} if fused and "foreach" not in spec else {}
+    create = factory("optimizer", spec, positional=1, defaults=defaults, also=_GROUPING)
     grouping = {key: spec[key] for key in _GROUPING if spec.get(key) is not None}
     check_options("optimizer", ParameterGroups, grouping, supplied=("model", "optimizer"))
     return ParameterGroups(model, create, **grouping)

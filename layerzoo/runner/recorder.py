@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -11,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from layerzoo.callbacks.curves import Curves, bare_name, numbers
 from layerzoo.checkpoint import Description, read_checkpoint
 from layerzoo.errors import UserError, suggest
-from layerzoo.runner.display import epoch_line
+from layerzoo.runner.display import epoch_line, say
 from layerzoo.runner.monitor import Monitor
 from layerzoo.runner.run_folder import RunFolder
 
@@ -30,15 +29,12 @@ class Recorder(Curves, Checkpoint):
         folder: RunFolder,
         description: Description,
         monitor: Monitor | None,
-        say: Callable[[str], None],
-        *,
         saves: bool,
-        seconds_apart: float = 0.0,
+        seconds_apart: float,
     ) -> None:
         super().__init__(folder.path, monitor.name if monitor else None)
         self._folder, self._description, self._monitor = folder, description, monitor
-        self._say, self._saves = say, saves
-        self._seconds_apart, self._due = seconds_apart, -math.inf
+        self._saves, self._seconds_apart, self._due = saves, seconds_apart, -math.inf
         self.best: dict[str, Any] | None = None
         """The "epoch" of best.ckpt, its "score" and its results under "val"."""
 
@@ -52,11 +48,9 @@ class Recorder(Curves, Checkpoint):
             best = read_checkpoint(self._folder.best).contents["callbacks"][self.state_key]["best"]
             self.best = best and {"score": best["val"].get(bare_name(self._monitor.name)), **best}
         elif state_dict["best"]:
-            self._say("best.ckpt is gone, so only the epochs to come can be the best.")
+            say("best.ckpt is gone, so only the epochs to come can be the best.")
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["layerzoo"] = self._description.stored()
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -66,7 +60,7 @@ class Recorder(Curves, Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, module)
-        self._say(epoch_line(trainer, self.rows[-1], self.shown))
+        say(epoch_line(trainer, self.rows[-1], self.shown))
         for logger in trainer.loggers:
             logger.log_metrics(self.rows[-1], trainer.global_step)
 

@@ -1,17 +1,32 @@
 """Errors from torch, Lightning and the ops that a setting puts right."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from layerzoo.callbacks.divergence import Diverged
 from layerzoo.checkpoint.components import Trust, locate
 from layerzoo.checkpoint.options import named_parameters
-from layerzoo.runner.run_folder import Config
+from layerzoo.errors import UserError
+from layerzoo.runner.run_folder import Config, RunFolder
 
 _NO_MEMORY = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
 _UNUSED_PARAMETERS = ("parameters that were not used", "Expected to have finished reduction")
 
 
-def remedy_for(error: Exception, config: Config, trust: Trust = None) -> str | None:
+@contextlib.contextmanager
+def remedies(config: Config, trust: Trust = None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if remedy := _remedy_for(error, config, trust):
+            raise UserError(remedy) from error
+        raise
+
+
+def _remedy_for(error: Exception, config: Config, trust: Trust) -> str | None:
     """The cause and the fix, or None for an error that needs its traceback."""
     text = str(error)
     if isinstance(error, MemoryError) or _says(error, _NO_MEMORY):
@@ -24,6 +39,11 @@ def remedy_for(error: Exception, config: Config, trust: Trust = None) -> str | N
             f"(now {data.get('batch_size')}; trainer.accumulate_grad_batches makes up for "
             f"it){_smaller_clouds(config)}, or set trainer.precision=bf16-mixed."
         )
+    if (
+        isinstance(error, Diverged)
+        and (last := RunFolder(config["output_dir"] or "").last).exists()
+    ):
+        return f"{error} To start from the last good weights, add init_from={last}"
     if _says(error, _UNUSED_PARAMETERS):
         return (
             "The loss doesn't reach all of the model's parameters. Remove those, or set "

@@ -1,8 +1,6 @@
 """One rank's part in a training run."""
 
 import contextlib
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer, seed_everything
@@ -10,21 +8,19 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from layerzoo import callbacks, native
 from layerzoo.callbacks.curves import bare_name, figures, numbers
-from layerzoo.callbacks.divergence import Diverged
 from layerzoo.checkpoint import read_checkpoint
-from layerzoo.checkpoint.components import Trust, locate
+from layerzoo.checkpoint.components import locate
 from layerzoo.errors import UserError, suggest
 from layerzoo.runner import resuming
 from layerzoo.runner.callback_setup import build_callbacks
 from layerzoo.runner.data_setup import Data, load_data
-from layerzoo.runner.display import Display, count_parameters, opening, summary
+from layerzoo.runner.display import count_parameters, opening, say, summary
 from layerzoo.runner.fine_tuning import start_from
 from layerzoo.runner.loggers import build_loggers, close_loggers, open_loggers
 from layerzoo.runner.monitor import Monitor, monitor_of
 from layerzoo.runner.recorder import Recorder
-from layerzoo.runner.remedies import remedy_for
+from layerzoo.runner.remedies import remedies
 from layerzoo.runner.run_folder import Config, RunFolder
-from layerzoo.runner.safeguards import StopOnSignals
 from layerzoo.runner.task_setup import assemble_task, describe, task_class
 from layerzoo.runner.trainer_setup import Rank, allow_tf32
 from layerzoo.runner.world import World
@@ -38,8 +34,9 @@ def train(world: World, signals: StopSignals, config: Config, sweeper_mode: str 
 
     `sweeper_mode` is "min", "max" or "any" under a sweeper that needs the score.
     """
-    with running(config, world) as (rank, display):
-        folder = RunFolder(Path(rank.from_first(config["output_dir"])))
+    rank = Rank(config["trainer"], world, signals)
+    with remedies(config), rank.running():
+        folder = RunFolder(rank.from_first(config["output_dir"]))
         goes_on = rank.from_first(bool(config["resume"]) and folder.last.exists())
         resumed = read_checkpoint(folder.last) if goes_on else None
         if resumed:
@@ -57,75 +54,48 @@ def train(world: World, signals: StopSignals, config: Config, sweeper_mode: str 
         description = describe(config, data, task_class(choice))
         monitor = _monitor(config, data, task_class(choice), sweeper_mode)
         watched = monitor or _TRAINING_LOSS
-        task = assemble_task(config, choice, description, watched, rank, display.say)
+        task = assemble_task(config, choice, description, watched, rank)
         model = getattr(task, "model", task)
         if resumed:
             resuming.check_same_data(resumed, description)
             if model is not task:
                 resumed.restore(model)
-            display.say(resuming.resume_note(resumed, config))
+            say(resuming.resume_note(resumed, config))
         elif config["init_from"]:
-            display.say(start_from(config["init_from"], model, description))
+            say(start_from(config["init_from"], model, description))
 
         settings, is_trial = rank.settings, bool(config["trainer"].get("fast_dev_run"))
         saves = settings.enable_checkpointing and not is_trial
-        recorder = Recorder(
-            folder,
-            description,
-            monitor,
-            display.say,
-            saves=saves,
-            seconds_apart=settings.checkpoint_seconds,
-        )
-        chosen = build_callbacks(config, watched, rank)
-        bar = [display] if display.draws else []
-        trainer = rank.trainer(
-            [StopOnSignals(signals), *chosen, *bar, recorder],
-            build_loggers(config["logger"], folder, chosen),
-            folder.path,
-        )
+        recorder = Recorder(folder, description, monitor, saves, settings.checkpoint_seconds)
+        chosen = build_callbacks(config, watched, settings)
+        loggers = build_loggers(config["logger"], folder, chosen)
+        root = settings.default_root_dir or folder.path
+        trainer = rank.trainer([*chosen, recorder], loggers, default_root_dir=root)
+        profiler: Any = config["trainer"].get("profiler") and trainer.profiler  # type: ignore[attr-defined]
+        if profiler:  # or its report would go to a muted log
+            profiler.dirpath = profiler.dirpath or folder.path
+            profiler.filename = profiler.filename or "profile"
         writes = world.rank == 0 and not is_trial
         with folder.claim(config) if writes else contextlib.nullcontext():
             open_loggers(trainer.loggers, description.config)
-            display.say(opening(description, data, task, rank, folder))
+            say(opening(description, data, task, trainer))
             with allow_tf32(settings.tf32 and rank.device.type == "cuda"):
-                trainer.fit(
-                    task, datamodule=data.module, ckpt_path=folder.last if resumed else None
-                )
+                trainer.fit(task, data.module, ckpt_path=resumed.path if resumed else None)
             tested = (folder.best if recorder.best else folder.last) if saves else None
             if tested and writes:  # Lightning hands the weights to the other ranks
                 task.load_state_dict(read_checkpoint(tested).contents["state_dict"])
             result = run_test(trainer, task, data, None if is_trial else folder)
             if is_trial:
-                display.say("The trial with trainer.fast_dev_run passed. Nothing was saved.")
+                say("The trial with trainer.fast_dev_run passed. Nothing was saved.")
             elif writes:
                 result["checkpoint"] = tested and tested.relative_to(folder.path).as_posix()
                 result |= recorder.result()
                 folder.write_result(result)
                 scores = {f"test/{name}": value for name, value in numbers(result["test"]).items()}
                 close_loggers(trainer.loggers, description.config, scores)
-                display.say(f"{summary(result)}\nSaved in {folder.path}")
-            if config["trainer"].get("profiler"):
-                display.say(f"The profiler's reports are in {trainer.profiler.dirpath}")  # type: ignore[attr-defined]
-
-
-@contextlib.contextmanager
-def running(config: Config, world: World, trust: Trust = None) -> Iterator[tuple[Rank, Display]]:
-    rank = Rank(config["trainer"], world)
-    display = Display(silent=world.rank > 0, bar=rank.settings.enable_progress_bar)
-    try:
-        with rank.running():
-            yield rank, display
-    except Diverged as error:
-        last = RunFolder(Path(config["output_dir"] or "")).last
-        kept = f" To start from the last good weights, add init_from={last}"
-        raise UserError(f"{error}{kept if last.exists() else ''}") from error
-    except Exception as error:
-        if remedy := remedy_for(error, config, trust):
-            raise UserError(remedy) from error
-        raise
-    finally:
-        display.close()
+                say(f"{summary(result)}\nSaved in {folder.path}")
+            if profiler:
+                say(f"The profiler's reports are in {profiler.dirpath}")
 
 
 def _monitor(config: Config, data: Data, task: type, sweeper_mode: str | None) -> Monitor | None:

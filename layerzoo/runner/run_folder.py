@@ -6,7 +6,6 @@ import json
 import shlex
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,56 +14,38 @@ import filelock
 from layerzoo.aliases import with_current_paths
 from layerzoo.errors import UserError
 from layerzoo.runner.yaml_files import read_yaml, to_yaml
-from layerzoo.storage import unwritable, write_atomically
+from layerzoo.storage import write_atomically, writing
 from layerzoo.text import read_text
 
 Config = dict[str, Any]
 """A run's settings, resolved to plain values."""
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.result = self.path / "result.json"
+        self.metrics = self.path / "metrics.csv"
+        self.last = self.path / "checkpoints" / "last.ckpt"
+        self.best = self.path / "checkpoints" / "best.ckpt"
 
     @classmethod
     def create_dated(cls) -> "RunFolder":
         """A new folder under runs/, even if another run starts in the same second."""
-        stem = Path("runs", time.strftime("%Y-%m-%d_%H-%M-%S")).absolute()
-        for attempt in itertools.count(1):
-            path = stem if attempt == 1 else Path(f"{stem}_{attempt}")
-            try:
-                path.mkdir(parents=True)
-                break
-            except OSError as error:
-                if not path.exists():
-                    raise unwritable(path, error) from error
-        return cls(path)
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def result(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.csv"
-
-    @property
-    def last(self) -> Path:
-        return self.path / "checkpoints" / "last.ckpt"
-
-    @property
-    def best(self) -> Path:
-        return self.path / "checkpoints" / "best.ckpt"
+        name, numbers = time.strftime("%Y-%m-%d_%H-%M-%S"), itertools.count(2)
+        path = Path("runs", name).absolute()
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            while True:
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir()
+                    return cls(path)
+                path = path.with_name(f"{name}_{next(numbers)}")
 
     def holds_run(self) -> bool:
-        try:
+        with writing(self.path):
             return any(path.exists() for path in (self.config, self.result, self.last, self.best))
-        except OSError as error:
-            raise unwritable(self.path, error) from error
 
     def refuse_if_used(self, *, resuming: bool = False) -> None:
         """Refuse a folder in which training would overwrite anything but its own earlier state."""
@@ -103,10 +84,10 @@ class RunFolder:
             raise UserError(f"{self.config} is not the config of a layerzoo run.")
         return upgraded(config)
 
-    def read_result(self) -> dict[str, Any] | None:
-        """None for a run that has not finished."""
+    def read_result(self) -> dict[str, Any]:
+        """Empty for a run that has not finished."""
         if not self.result.is_file():
-            return None
+            return {}
         try:
             result = json.loads(read_text(self.result))
         except json.JSONDecodeError as error:
@@ -121,27 +102,22 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(self, config: Config) -> Iterator[None]:
         """Hold the folder against other runs, and store `config` in it."""
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
+        with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"Another run is writing to {self.path}. Stop it first.") from None
-        except OSError as error:
-            raise unwritable(self.path, error) from error
-        try:
+            try:
+                held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+            except filelock.Timeout:
+                raise UserError(f"Another run is writing to {self.path}. Stop it first.") from None
+        with held:
             self.refuse_if_used(resuming=bool(config["resume"]))
             was_used = self.holds_run()
-            stored = {**config, "output_dir": str(self.path), "resume": None}
-            write_atomically(self.config, to_yaml(stored))
+            write_atomically(self.config, to_yaml({**config, "resume": None}))
             try:
                 yield
             except BaseException:
                 if not was_used and not self.last.exists():
                     self.config.unlink(missing_ok=True)  # the corrected command may use the folder
                 raise
-        finally:
-            lock.release()
 
 
 def upgraded(config: Config) -> Config:

@@ -1,10 +1,21 @@
-"""Callbacks that let a run stop anywhere, and resume as if it hadn't."""
+"""Callbacks and a plugin that let a run stop anywhere, and resume as if it hadn't."""
 
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from layerzoo.checkpoint.format import read_checkpoint, write_checkpoint
 from layerzoo.signals import StopSignals
+
+
+class AtomicCheckpoints(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        write_checkpoint(Path(path), checkpoint)
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        return read_checkpoint(path).contents
 
 
 class StopOnSignals(Callback):
@@ -13,20 +24,14 @@ class StopOnSignals(Callback):
     def __init__(self, signals: StopSignals) -> None:
         self._signals = signals
 
-    def on_sanity_check_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_start(self, *_: Any) -> None:
         self._signals.install()
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._signals.install()
-
-    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._signals.install()
-
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._signals.check()
 
-    def on_test_batch_start(self, *_: Any, **__: Any) -> None:
-        self._signals.check()
+    on_sanity_check_start = on_test_start = on_train_start
+    on_test_batch_start = on_train_batch_start
 
 
 class StopAtMaxSteps(Callback):
@@ -38,11 +43,10 @@ class StopAtMaxSteps(Callback):
     def __init__(self, max_steps: int) -> None:
         self._max_steps = max_steps
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         trainer.should_stop |= self._max_steps <= trainer.global_step
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        self.on_train_start(trainer, module)
+    on_train_batch_end = on_train_start
 
 
 class KeepScheduleInStep(Callback):
@@ -62,9 +66,10 @@ class KeepScheduleInStep(Callback):
         self._watched = state_dict
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._watched = {name: float(value) for name, value in trainer.callback_metrics.items()}
-        if results := getattr(module, "training_results", None):  # logged after this hook
-            self._watched |= {f"train/{name}": value for name, value in results().items()}
+        if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
+            self._watched = {name: float(value) for name, value in trainer.callback_metrics.items()}
+            if results := getattr(module, "training_results", None):  # logged after this hook
+                self._watched |= {f"train/{name}": value for name, value in results().items()}
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():

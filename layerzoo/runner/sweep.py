@@ -36,14 +36,10 @@ from layerzoo.runner.monitor import monitor_of
 from layerzoo.runner.overrides import parse, quoted, unescaped
 from layerzoo.runner.run_folder import RunFolder, upgraded
 from layerzoo.runner.world import local_ranks
-from layerzoo.storage import unwritable, write_atomically
+from layerzoo.storage import write_atomically, writing
 
 MOST_JOBS = 10_000
 _LEDGER = "LAYERZOO_SWEEP"
-
-
-class JobFailed(Exception):
-    """Its message has been given."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +100,7 @@ class Plan:
         entries = (
             json.loads(path.read_text()) for path in sorted(Path(self.ledger).glob("*.json"))
         )
-        return [(RunFolder(Path(path)), failed and Failure(**failed)) for path, failed in entries]
+        return [(RunFolder(path), failed and Failure(**failed)) for path, failed in entries]
 
 
 class Planner(Callback):
@@ -123,7 +119,7 @@ def run_and_conclude(main: Callable[[], None]) -> int:
     """If `main` runs a sweep, compare its jobs and name those that failed. Returns the status."""
     Planner.plan = None
     try:
-        with contextlib.suppress(JobFailed):
+        with contextlib.suppress(Failure):  # of a job, which has reported it
             main()
         return _conclude(Planner.plan) if Planner.plan else 0
     finally:
@@ -195,11 +191,9 @@ def _plan(config: DictConfig) -> Plan:
     names = [plan.name(job, number) for number, job in enumerate(jobs)]
     for path in (folder / name for name in names) if is_grid else folder.glob("*/"):
         RunFolder(path).refuse_if_used(resuming=bool(resume))
-    try:
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         plan = dataclasses.replace(plan, ledger=tempfile.mkdtemp(prefix=".jobs-", dir=folder))
-    except OSError as error:
-        raise unwritable(folder, error) from error
     write_atomically(Path(plan.ledger, "plan"), json.dumps(dataclasses.asdict(plan)))
     # Each job's config is composed anew, from these overrides.
     node.sweep.dir = literal = str(folder).replace("${", "\\${")

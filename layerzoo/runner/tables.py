@@ -1,18 +1,14 @@
 """A comparison of runs as text, CSV, Markdown or LaTeX."""
 
 import re
+from statistics import mean, stdev
 from typing import Any
 
-from layerzoo.runner.comparison import Figure, Row
+from layerzoo.runner.comparison import COSTS, Row
 from layerzoo.storage import csv_text
 
-_COSTS = {
-    "parameters": ("parameters", ",.0f"),
-    "step_time_ms": ("step (ms)", ".2f"),
-    "peak_memory_mb": ("memory (MB)", ".0f"),
-}
 _MARKDOWN = re.compile(r"[\\|*`<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])")
-_LATEX = {
+_LATEX_SIGNS = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
@@ -22,6 +18,7 @@ _LATEX = {
     "^": r"\textasciicircum{}",
     "±": r"$\pm$",
 }
+_LATEX = str.maketrans(_LATEX_SIGNS | {sign: f"\\{sign}" for sign in "&%$#_{}"})
 
 
 def as_text(rows: list[Row]) -> str:
@@ -37,13 +34,8 @@ def as_markdown(rows: list[Row]) -> str:
 
 
 def as_latex(rows: list[Row]) -> str:
-    def escape(cell: str) -> str:
-        return re.sub(
-            r"[\\~^±<>|\[&%$#_{}]", lambda sign: _LATEX.get(sign[0], f"\\{sign[0]}"), cell
-        )
-
     cells = _cells(rows)
-    header, *body = (" & ".join(map(escape, line)) + r" \\" for line in cells)
+    header, *body = (" & ".join(cell.translate(_LATEX) for cell in line) + r" \\" for line in cells)
     columns = ("l" * len(rows[0].settings)).ljust(len(cells[0]), "r")
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *body, r"\hline"]
     return "\n".join([*lines, r"\end{tabular}", ""])
@@ -55,8 +47,7 @@ def as_csv(rows: list[Row]) -> str:
     titles = (name + end for name in names for end in ("", "_std"))
     lines: list[list[Any]] = [[*rows[0].settings, "runs", *titles]]
     for row in rows:
-        figures = (row.figures.get(name) for name in names)
-        numbers = (x for f in figures for x in ((f.mean, f.deviation) if f else (None, None)))
+        numbers = (x for name in names for x in _spread(row.figures.get(name, [])))
         lines.append([*row.settings.values(), row.runs, *numbers])
     return csv_text(lines)
 
@@ -66,12 +57,12 @@ FORMATS = {"text": as_text, "csv": as_csv, "markdown": as_markdown, "latex": as_
 
 def _figure_names(rows: list[Row]) -> list[str]:
     names = dict.fromkeys(name for row in rows for name in row.figures)
-    return sorted(names, key=lambda name: name in _COSTS)
+    return sorted(names, key=lambda name: name in COSTS)
 
 
 def _cells(rows: list[Row]) -> list[list[str]]:
     names = _figure_names(rows)
-    titles = (_COSTS[name][0] if name in _COSTS else name.replace("_", " ") for name in names)
+    titles = (COSTS[name][0] if name in COSTS else name.replace("_", " ") for name in names)
     body = (
         [*row.settings.values(), str(row.runs), *(_cell(n, row.figures.get(n)) for n in names)]
         for row in rows
@@ -80,23 +71,24 @@ def _cells(rows: list[Row]) -> list[list[str]]:
     return [[re.sub(r"[\x00-\x1f]+", " ", cell) for cell in line] for line in lines]
 
 
-def _cell(name: str, figure: Figure | None) -> str:
-    if figure is None:
+def _spread(values: list[float]) -> tuple[float | None, float | None]:
+    """The mean and the sample standard deviation, where there are values enough."""
+    return mean(values) if values else None, stdev(values) if len(values) > 1 else None
+
+
+def _cell(name: str, values: list[float] | None) -> str:
+    centre, deviation = _spread(values or [])
+    if centre is None:
         return "-"
-    if name in _COSTS:
-        return format(figure.mean, _COSTS[name][1])
-    style = ".2e" if 0 < abs(figure.mean) < 0.001 else ".4f"
-    spread = "" if figure.deviation is None else f" ± {figure.deviation:{style}}"
-    return f"{figure.mean:{style}}{spread}"
+    if name in COSTS:
+        return format(centre, COSTS[name][1])
+    style = ".2e" if 0 < abs(centre) < 0.001 else ".4f"
+    return " ± ".join(format(x, style) for x in (centre, deviation) if x is not None)
 
 
-def _aligned(cells: list[list[str]], rows: list[Row]) -> list[list[str]]:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    left = len(rows[0].settings)
-    return [
-        [
-            cell.ljust(widths[i]) if i < left else cell.rjust(widths[i])
-            for i, cell in enumerate(line)
-        ]
-        for line in cells
-    ]
+def _aligned(cells: list[list[str]], rows: list[Row]) -> list[tuple[str, ...]]:
+    columns = []
+    for number, column in enumerate(zip(*cells, strict=True)):
+        pad = str.ljust if number < len(rows[0].settings) else str.rjust
+        columns.append([pad(cell, max(map(len, column))) for cell in column])
+    return list(zip(*columns, strict=True))

@@ -1,7 +1,6 @@
 """From a config and its data to a LightningModule with a model, a loss and an optimizer."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from layerzoo.checkpoint.components import Spec, Trust, build_loss, build_model,
 from layerzoo.checkpoint.options import check_type, named_parameters
 from layerzoo.errors import UserError, suggest
 from layerzoo.runner.data_setup import Data
+from layerzoo.runner.display import say
 from layerzoo.runner.monitor import Monitor
 from layerzoo.runner.optimizer_setup import build_optimizer, build_schedule, try_out
 from layerzoo.runner.run_folder import Config
@@ -70,19 +70,14 @@ def describe(config: Config, data: Data, task: type) -> Description:
 
 
 def assemble_task(
-    config: Config,
-    choice: Any,
-    description: Description,
-    monitor: Monitor,
-    rank: Rank,
-    say: Callable[[str], None],
+    config: Config, choice: Any, description: Description, monitor: Monitor, rank: Rank
 ) -> LightningModule:
     task_type = task_class(choice)
     parts: dict[str, Any] = {}
     if description.model:
         parts["model"] = model = build_model(description.model, description.layer)
         # Under a loss scaler, a fused optimizer would hand scaled gradients to the clipping.
-        fused = rank.device.type == "cuda" and rank.precision != "16-mixed"
+        fused = rank.device.type == "cuda" and rank.precision not in (16, "16-mixed")
         fused &= issubclass(task_type, Task)  # Lightning's own clipping refuses one
         optimizer = build_optimizer(config["optimizer"], model, fused=fused)
         schedule = build_schedule(config["scheduler"], monitor, rank.settings.max_steps)

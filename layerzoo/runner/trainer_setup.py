@@ -7,26 +7,29 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, ClusterEnvironment, Precision
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from rich.console import Console
 
 from layerzoo.checkpoint.components import factory
-from layerzoo.checkpoint.options import check_options, named_parameters
+from layerzoo.checkpoint.options import check_least, read_settings
 from layerzoo.errors import UserError
-from layerzoo.runner.plugins import AtomicCheckpoints, RunningRanks
+from layerzoo.runner.display import Bar
+from layerzoo.runner.safeguards import AtomicCheckpoints, StopOnSignals
 from layerzoo.runner.world import World
+from layerzoo.signals import StopSignals
 
 _DDP = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
-_PRECISIONS = {32: "32-true", "bf16": "bf16-mixed", 16: "16-mixed", 64: "64-true"}
+_DEFAULTS = {"num_sanity_val_steps": 0, "enable_model_summary": False}
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class TrainerSettings:
     enable_progress_bar: bool = True
     enable_checkpointing: bool = True
     max_steps: int = -1
+    plugins: Any = None
+    default_root_dir: str | None = None
     tf32: bool = False
     cuda_graphs: bool | Literal["auto"] = False
     compile: bool | str = False
@@ -54,24 +59,22 @@ class TrainerSettings:
 class Rank:
     """This process's device, and its connection to the other ranks."""
 
-    def __init__(self, section: dict[str, Any], world: World) -> None:
-        own = named_parameters(TrainerSettings)
-        settings = {key: value for key, value in section.items() if key in own}
-        self._arguments = {key: value for key, value in section.items() if key not in own}
-        check_options("trainer", TrainerSettings, settings)
-        for key in self._arguments.keys() & {"callbacks", "logger"}:
+    def __init__(self, section: dict[str, Any], world: World, signals: StopSignals) -> None:
+        self.settings = settings = read_settings("trainer", TrainerSettings, section)
+        for key in section.keys() & {"callbacks", "logger"}:
             raise UserError(f"Write {key}=NAME or {key}.KEY=VALUE, without trainer in front.")
-        check_options("trainer", Trainer, self._arguments, also=own)
-        self.settings, self.world = TrainerSettings(**settings), world
+        spec = {"_target_": "lightning.pytorch.Trainer", **_DEFAULTS, **section}
+        if spec.get("max_epochs") is None and settings.max_steps > 0:
+            spec["max_epochs"] = -1
+        self._create = factory("trainer", spec, also=vars(settings))
         _check_limits(section)
 
-        self._devices = _local_devices(self.settings, world)
+        self.world, self._signals, self._devices = world, signals, _local_devices(settings, world)
         self.device = self._devices[world.local_rank]
-        self.distributed = world.size > 1 or self.settings.strategy != "auto"
-        self.sync_batchnorm = self.settings.sync_batchnorm and world.size > 1
-        if self.sync_batchnorm and self.device.type != "cuda":
+        self.distributed = world.size > 1 or settings.strategy != "auto"
+        if settings.sync_batchnorm and world.size > 1 and self.device.type != "cuda":
             raise UserError("trainer.sync_batchnorm works on GPUs only. Set it to false.")
-        self._plugins = _plugins(self._arguments.pop("plugins", None) or [], world)
+        self._plugins = _plugins(settings.plugins or [])
         self._precision_plugin = next((p for p in self._plugins if isinstance(p, Precision)), None)
         self.precision = self._precision()
 
@@ -79,6 +82,7 @@ class Rank:
     def running(self) -> Iterator[None]:
         """Join the other ranks. Torch's global switches are put back afterwards."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.dict(os.environ, self.world.variables()))
             _quiet_lightning(until=stack)
             stack.callback(
                 torch.use_deterministic_algorithms,
@@ -104,37 +108,30 @@ class Rank:
         return values[0]
 
     def trainer(
-        self,
-        callbacks: Sequence[Callback] = (),
-        loggers: Sequence[Logger] = (),
-        folder: Path | None = None,
+        self, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = (), **more: Any
     ) -> Trainer:
-        arguments = {"num_sanity_val_steps": 0, "enable_model_summary": False, **self._arguments}
-        arguments.setdefault("default_root_dir", str(folder or Path.cwd()))
-        if arguments.get("max_epochs") is None and self.settings.max_steps > 0:
-            arguments["max_epochs"] = -1
-        strategy, on_cpu = self._strategy(), self.device.type == "cpu"
+        settings, world, strategy = self.settings, self.world, self._strategy()
+        has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        draws = settings.enable_progress_bar and world.rank == 0 and Console().is_terminal
+        ours = [StopOnSignals(self._signals), *([Bar()] if draws and not has_bar else [])]
         devices = [each.index for each in self._devices] if isinstance(strategy, str) else "auto"
         try:
-            trainer = factory("trainer", {"_target_": "lightning.pytorch.Trainer", **arguments})(
+            return self._create(
                 strategy=strategy,
                 accelerator=self.device.type,
-                devices=self.world.local_size if on_cpu else devices,
-                num_nodes=self.world.size // self.world.local_size,
+                devices=world.local_size if self.device.type == "cpu" else devices,
+                num_nodes=world.size // world.local_size,
                 precision=None if self._precision_plugin else self.precision,
-                sync_batchnorm=self.sync_batchnorm,
-                enable_progress_bar=any(isinstance(c, ProgressBar) for c in callbacks),
+                sync_batchnorm=settings.sync_batchnorm and world.size > 1,
+                enable_progress_bar=has_bar,
                 enable_checkpointing=any(isinstance(c, Checkpoint) for c in callbacks),
-                callbacks=list(callbacks),
+                callbacks=[*ours, *callbacks],
                 logger=list(loggers) or False,
                 plugins=self._plugins,
+                **more,
             )
-        except (MisconfigurationException, TypeError) as error:
+        except TypeError as error:
             raise UserError(f"trainer: {error}") from error
-        if folder and self._arguments.get("profiler"):  # or its report would go to a muted log
-            trainer.profiler.dirpath = trainer.profiler.dirpath or folder
-            trainer.profiler.filename = trainer.profiler.filename or "profile"
-        return trainer
 
     def _strategy(self) -> Strategy | str:
         choice = self.settings.strategy
@@ -148,23 +145,19 @@ class Rank:
             if any(word in choice for word in ("spawn", "fork", "notebook")):
                 raise UserError("layerzoo starts the ranks itself. Use trainer.strategy=ddp.")
             return choice
+        listed = self.settings.devices
+        shared = isinstance(listed, list) and len(set(listed)) < len(listed)  # which NCCL refuses
         offered = {
             "parallel_devices": self._devices,
-            "process_group_backend": self._process_group_backend(),
+            "process_group_backend": "nccl"
+            if self.device.type == "cuda" and not shared
+            else "gloo",
             "timeout": timedelta(minutes=self.settings.timeout_minutes),
         }
-        offered = {key: value for key, value in offered.items() if key not in choice}
-        return factory("trainer.strategy", choice, offered=offered)()
-
-    def _process_group_backend(self) -> str:
-        # NCCL refuses two ranks on one card.
-        listed = self.settings.devices
-        shared = isinstance(listed, list) and len(set(listed)) < len(listed)
-        return "nccl" if self.device.type == "cuda" and not shared else "gloo"
+        return factory("trainer.strategy", choice, defaults=offered)()
 
     def _connect(self) -> None:
         world = self.world
-        os.environ.update(MASTER_ADDR=world.address, MASTER_PORT=str(world.port))
         without_srun = "SLURM_STEP_ID" not in os.environ
         if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and without_srun and world.rank == 0:
             print(f"Waiting for {world.size} ranks. Several SLURM tasks need srun.", flush=True)
@@ -183,20 +176,19 @@ class Rank:
             on_gpu = self.device.type == "cuda"
             has_bf16 = on_gpu and torch.cuda.get_device_capability(self.device)[0] >= 8
             return "bf16-mixed" if has_bf16 else "32-true"
-        precision = _PRECISIONS.get(precision, precision)
-        if precision == "16-mixed" and self.device.type == "cpu":
+        if precision in (16, "16-mixed") and self.device.type == "cpu":
             raise UserError("trainer.precision=16-mixed needs a GPU. Use bf16-mixed on a CPU.")
         return precision
 
 
-def _plugins(given: Any, world: World) -> list[Any]:
+def _plugins(given: Any) -> list[Any]:
     """The user's, and ours of each kind that those lack."""
     specs = given if isinstance(given, list) else [given]
     plugins = [factory("trainer.plugins", spec)() for spec in specs]
     for plugin in plugins:
         if isinstance(plugin, AsyncCheckpointIO) and plugin.checkpoint_io is None:
             plugin.checkpoint_io = AtomicCheckpoints()
-    ours = {ClusterEnvironment: RunningRanks(world), CheckpointIO: AtomicCheckpoints()}
+    ours = {ClusterEnvironment: TorchElasticEnvironment(), CheckpointIO: AtomicCheckpoints()}
     return plugins + [ours[kind] for kind in ours if not any(isinstance(p, kind) for p in plugins)]
 
 
@@ -208,13 +200,8 @@ def _check_limits(section: dict[str, Any]) -> None:
         )
     if not section.get("timeout_minutes", 1) > 0:
         raise UserError("trainer.timeout_minutes must be above 0.")
-    if not section.get("checkpoint_seconds", 0) >= 0:
-        raise UserError("trainer.checkpoint_seconds must be 0 or more.")
-    for key in ("log_every_n_steps", "accumulate_grad_batches", "check_val_every_n_epoch"):
-        if section.get(key) is not None and section[key] < 1:
-            raise UserError(f"trainer.{key} must be 1 or more, got {section[key]}.")
-    if (section.get("gradient_clip_val") or 0) < 0:
-        raise UserError("trainer.gradient_clip_val must not be negative.")
+    check_least("trainer", section, checkpoint_seconds=0, gradient_clip_val=0, log_every_n_steps=1)
+    check_least("trainer", section, accumulate_grad_batches=1, check_val_every_n_epoch=1)
     max_steps = section.get("max_steps", -1)
     if max_steps < -1:
         raise UserError(f"trainer.max_steps must be positive, or -1 for no limit, got {max_steps}.")

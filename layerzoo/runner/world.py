@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from layerzoo.errors import UserError
@@ -20,6 +20,14 @@ class World:
     address: str = "127.0.0.1"
     port: int = 0
 
+    def variables(self) -> dict[str, str]:
+        """As torchrun sets them, which tells Lightning of ranks that are already running."""
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+        values = dict(
+            zip(names, astuple(self), strict=True), GROUP_RANK=self.rank // self.local_size
+        )
+        return {name: str(value) for name, value in values.items()}
+
 
 def local_ranks(trainer: Mapping[str, Any]) -> list[World]:
     """The ranks that this process answers for: itself, or those that it has to start."""
@@ -28,7 +36,13 @@ def local_ranks(trainer: Mapping[str, Any]) -> list[World]:
     if started := _started_elsewhere(nodes):
         starter, world = started
         if starter == "torchrun" or world.local_size > 1:
-            return [_started_by(starter, trainer, devices, world)]
+            if trainer["devices"] not in (1, "auto", -1) and devices != world.local_size:
+                raise UserError(
+                    f"trainer.devices={trainer['devices']}, but {starter} started "
+                    f"{world.local_size} processes on this node. Make them equal, or leave "
+                    "trainer.devices out."
+                )
+            return [world]
         nodes, node, meeting_point = world.size, str(world.rank), (world.address, world.port)
 
     if nodes == 1:
@@ -57,15 +71,6 @@ def _device_count(trainer: Mapping[str, Any]) -> int:
         "trainer.devices must be a positive number, a list of GPUs such as [0,2], or auto; "
         f"got {devices!r}."
     )
-
-
-def _started_by(starter: str, trainer: Mapping[str, Any], devices: int, world: World) -> World:
-    if trainer["devices"] not in (1, "auto", -1) and devices != world.local_size:
-        raise UserError(
-            f"trainer.devices={trainer['devices']}, but {starter} started {world.local_size} "
-            "processes on this node. Make them equal, or leave trainer.devices out."
-        )
-    return world
 
 
 def given_meeting_point() -> tuple[str, int]:

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from layerzoo.checkpoint import describe_model, read_checkpoint
-from layerzoo.checkpoint.models import unwrapped
+from layerzoo.checkpoint import read_checkpoint
+from layerzoo.checkpoint.models import describe_model, unwrapped
 from layerzoo.recording import record_attributes
 
 

@@ -135,16 +135,16 @@ class Task(Restorable):
         scores = {"loss": loss.detach(), **self.training_scores(prediction.detach(), batch)}
         return loss, scores, outputs
 
-    def use_step(self, step: Step | None, backward: Callable[[Tensor], bool] | None = None) -> None:
+    def use_step(self, step: Step | None, hand_over: Callable[[], None] | None = None) -> None:
         """Train with a compiled or captured form of `step`; None puts the plain one back.
 
-        `backward(loss)` returns True if it has supplied the gradients, clipped.
+        `hand_over` supplies the gradients, clipped, of a loss that requires none.
         """
-        self._replacement, self._backward, self._is_clipped = step, backward, False
+        self._replacement, self._hand_over, self._is_clipped = step, hand_over, False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as weight averaging makes, has no part in a compiled or captured step."""
-        return {**super().__getstate__(), "_replacement": None, "_backward": None}
+        return {**super().__getstate__(), "_replacement": None, "_hand_over": None}
 
     @property
     def current_step(self) -> Step:
@@ -155,7 +155,9 @@ class Task(Restorable):
         self._steps.append(scores)
         # Only in the steps that loggers get: `log` takes as long as a small network's whole step.
         trainer: Any = self.trainer
-        is_due = trainer.log_every_n_steps and not (self.global_step + 1) % trainer.log_every_n_steps
+        is_due = (
+            trainer.log_every_n_steps and not (self.global_step + 1) % trainer.log_every_n_steps
+        )
         if is_due or (batch_idx == 0 and (trainer.progress_bar_callback or not self.results)):
             for name, value in scores.items():
                 # A bar's value goes to the host, as Lightning reads it again in every later step.
@@ -258,14 +260,8 @@ class Task(Restorable):
             if self.trainer.loggers:
                 self._log_agreed(names[1], mean)
 
-    def on_validation_start(self) -> None:
-        self._forget_pass()
-
     def on_validation_epoch_end(self) -> None:
         self._report("val")
-
-    def on_test_start(self) -> None:
-        self._forget_pass()
 
     def on_test_epoch_end(self) -> None:
         self._report("test")
@@ -273,6 +269,8 @@ class Task(Restorable):
     def _forget_pass(self) -> None:
         """At both ends: a pass can break off, and a subclass may replace the hook at its start."""
         self.totals, self._repeats, self._views = Totals(), Repeats(), ()
+
+    on_validation_start = on_test_start = _forget_pass
 
     def _report(self, stage: str) -> None:
         totals = self.totals.compute(all_ranks=self.trainer.world_size > 1)
@@ -310,23 +308,20 @@ class Task(Restorable):
         return {"optimizer": optimizer, **({"lr_scheduler": schedule} if schedule else {})}
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        self._is_clipped = self._backward is not None and self._backward(loss)
-        if not self._is_clipped:
+        self._is_clipped = self._hand_over is not None and not loss.requires_grad
+        if self._hand_over and self._is_clipped:
+            self._hand_over()
+        else:
             super().backward(loss, *args, **kwargs)
 
-    def configure_gradient_clipping(
-        self,
-        optimizer: Optimizer,
-        gradient_clip_val: float | None = None,
-        gradient_clip_algorithm: str | None = None,
-    ) -> None:
-        if self._is_clipped or not gradient_clip_val:
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        if self._is_clipped:
             return
         # Lightning's own refuses fused optimizers under bf16, where no loss scale is in the way.
         if self.trainer.precision == "bf16-mixed":
             self.clip([p for group in optimizer.param_groups for p in group["params"]])
         else:
-            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+            super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
     def clip(self, parameters: list[nn.Parameter]) -> None:
         if limit := self.trainer.gradient_clip_val:

@@ -1,11 +1,14 @@
+from unittest import mock
+
 import matplotlib.image
 import pytest
 import torch
 from support.cli import TINY_SHAPES, refusal, train
 
 from layerzoo import load_model
-from layerzoo.callbacks.previews import Gallery
+from layerzoo.callbacks import Previews, previews
 from layerzoo.models import DGCNN, PointNet2, PointNeXt, Stack
+from layerzoo.tasks import Reconstruction
 from layerzoo.tasks.reconstruction import f_score
 
 TINY = ("experiment=autoencoder", *TINY_SHAPES, "model.widths=[8]", "model.embedding=16")
@@ -64,11 +67,14 @@ def test_f_score(device):
 
 
 @pytest.mark.parametrize("count", [1, 16, 31, 2468])
-def test_the_gallery_spreads_over_the_whole_pass(count):
-    gallery = Gallery()
-    for batch in torch.arange(count).split(7):
-        gallery.offer(batch, -batch)
-    shown = torch.tensor(gallery.chosen())
+def test_the_gallery_spreads_over_the_whole_pass(tmp_path, count):
+    callback, trainer, task = Previews(tmp_path), mock.Mock(), Reconstruction(torch.nn.Identity())
+    callback.on_test_start(trainer, task)
+    for batch in torch.arange(count)[:, None, None].split(7):
+        callback.on_test_batch_end(trainer, task, {"output": -batch}, batch)
+    with mock.patch.object(previews, "_picture", return_value=b"") as picture:
+        callback.on_test_end(trainer, task)
+    shown = torch.tensor(picture.call_args.args[0])
     assert len(shown) == min(count, 16) and torch.equal(shown[:, 1], -shown[:, 0])
     gaps = shown[:, 0].diff(append=torch.tensor([count]))
     assert 0 < gaps.min() <= gaps.max() <= 1 + count / 8

@@ -11,7 +11,7 @@ from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import CONFIGS, TINY, finish, start
 
 import layerzoo
-from layerzoo.checkpoint import plain, read_checkpoint
+from layerzoo.checkpoint.format import plain, read_checkpoint
 from layerzoo.errors import UserError
 
 FORMAT_1 = Path(__file__).with_name("format_1.ckpt")

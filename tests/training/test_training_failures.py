@@ -8,7 +8,7 @@ import torch
 from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import TINY, history, weights
 
-from layerzoo.runner.display import Display
+from layerzoo.runner import display
 
 
 @pytest.mark.parametrize(
@@ -145,10 +145,10 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
     ("number", "status", "named"), [(errno.ENOSPC, 2, "No space left"), (errno.EPIPE, 1, "closed")]
 )
 def test_output_that_cannot_be_written_is_named(tmp_path, monkeypatch, number, status, named):
-    def write(text):
+    def write(text, flush):
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(Display, "say", staticmethod(write))
+    monkeypatch.setattr(display, "print", write, raising=False)
     outcome = run_cli("train", f"output_dir={tmp_path}", *QUICK, *TINY)
     assert outcome.status == status and named in outcome.err and "Traceback" not in outcome.err
 

@@ -9,7 +9,7 @@ from support.runs import TINY, assert_same_weights, history, weights
 from support.training_parts import load_blobs
 
 from layerzoo.callbacks import EMA, CudaGraphs, cuda_graphs
-from layerzoo.callbacks.capture import GraphedGradients, GraphedLoss
+from layerzoo.callbacks.capture import GraphedLoss
 from layerzoo.data import CloudDataModule, Rotate
 from layerzoo.tasks import Classification
 
@@ -42,10 +42,11 @@ def test_replay_gives_eager_gradients_and_other_shapes_run_eagerly():
 
 def test_a_gradient_that_two_parameters_share_is_clipped_once():
     pair = torch.nn.ParameterList([torch.zeros(2), torch.zeros(2)]).cuda()
-    graphed = GraphedGradients(
+    graphed = GraphedLoss(
         lambda x: (((pair[0] + pair[1]) * x).sum(),),
         pair,
         torch.zeros(2, device="cuda"),
+        differentiable=False,
         clip=lambda parameters: torch.nn.utils.clip_grad_norm_(parameters, 50**0.5 / 10),
     )
     graphed(torch.tensor([3.0, 4.0], device="cuda"))
