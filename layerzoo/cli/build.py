@@ -43,30 +43,24 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
 
-    from layerzoo.native import BuildError
+    from layerzoo.native import BuildError, build, plan, prebuilt, wheel
 
     try:
-        print(_build(options))
+        recipes = plan.recipes_for(
+            options.libraries,
+            device_type=options.device,
+            architectures=options.arch or (wheel.ARCHITECTURES if options.wheel else None),
+            cpu_level=options.cpu_level,
+            portable=bool(options.out or options.wheel),
+        )
+        if options.wheel:
+            place = wheel.build_wheel(recipes, options.wheel)
+        else:
+            paths = prebuilt.export(recipes, options.out) if options.out else build.build(recipes)
+            place = paths[0].parent
     except (BuildError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    return 0
-
-
-def _build(options: argparse.Namespace) -> str:
-    from layerzoo.native import build, plan, prebuilt, wheel
-
-    recipes = plan.recipes_for(
-        options.libraries,
-        device_type=options.device,
-        architectures=options.arch or (wheel.ARCHITECTURES if options.wheel else None),
-        cpu_level=options.cpu_level,
-        portable=bool(options.out or options.wheel),
-    )
-    if options.wheel:
-        place = wheel.build_wheel(recipes, options.wheel)
-    else:
-        paths = prebuilt.export(recipes, options.out) if options.out else build.build(recipes)
-        place = paths[0].parent
     targets = ", ".join(dict.fromkeys(recipe.target.tag for recipe in recipes))
-    return f"{len(recipes)} libraries for {targets} are in {place}"
+    print(f"{len(recipes)} libraries for {targets} are in {place}")
+    return 0

@@ -30,23 +30,13 @@ SECTIONS = (
     "callbacks",
 )
 GROUPS = ("experiment", *SECTIONS)
-SETTINGS = (
-    "seed",
-    "output_dir",
-    "resume",
-    "init_from",
-    "task",
-    "monitor",
-    "monitor_mode",
-    "votes",
-    "notes",
-)
 OPTIONAL = ("experiment", "layer", "callbacks")
 """Groups with the option null, which Hydra's command line lacks."""
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUILT_IN = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _SCHEME = "layerzoo"
+SETTINGS = [key for key in read_yaml(BUILT_IN / "config.yaml") if key not in ("defaults", *GROUPS)]
 
 
 class Catalog:
@@ -65,13 +55,9 @@ class Catalog:
         return cls([Path(source.path) for source in reversed(ours[:-1])])
 
     def options(self, group: str) -> list[str]:
-        paths = (
-            (path, folder / group)
-            for folder in self.folders
-            for path in (folder / group).rglob("*")
-        )
-        found = (path.relative_to(root).with_suffix("") for path, root in paths if _is_config(path))
-        return sorted({path.as_posix() for path in found})
+        roots = [folder / group for folder in self.folders]
+        found = (p.relative_to(root) for root in roots for p in root.rglob("*") if _is_config(p))
+        return sorted({path.with_suffix("").as_posix() for path in found})
 
     def text(self, name: str) -> str:
         """Of a file such as model/stack; empty if there is none."""

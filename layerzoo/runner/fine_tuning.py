@@ -1,7 +1,6 @@
 """`init_from`: a new run that starts from another's weights."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -12,59 +11,31 @@ from layerzoo.models import LitePT, PointTransformerV3, SpUNet
 from layerzoo.models.authors_weights import rename_authors_weights
 
 
-class _Source(NamedTuple):
-    path: Path
-    weights: dict[str, Tensor]
-    advice: str  # for when none of them fits
-    new_head: str | None = None  # the prefix of those that don't carry over
-    reason: str = ""
-
-
-def _own_source(path: str, model: nn.Module, now: Description) -> _Source:
-    checkpoint = read_checkpoint(path)
-    before = checkpoint.description
-    choices = before.config.get("choices", {})
-    source = _Source(
-        checkpoint.path,
-        checkpoint.weights(),
-        f"It was trained with model={choices.get('model')} "
-        f"layer={choices.get('layer') or 'null'}; choose the same.",
-    )
-    if before.task != now.task:
-        return source._replace(new_head="head.", reason="the task differs")
-    if before.class_names != now.class_names:
-        last = _output_layer(model, len(now.class_names))
-        return source._replace(new_head=last, reason="the classes differ")
-    return source
-
-
-def _authors_source(path: Path, model: nn.Module) -> _Source | None:
-    """A checkpoint of Pointcept or LitePT. It names no classes, so only their number counts."""
-    if not isinstance(model, SpUNet | PointTransformerV3 | LitePT):
-        return None
-    contents = read_foreign(path)
-    if not isinstance(contents, dict) or "layerzoo" in contents:
-        return None
-    try:
-        weights = rename_authors_weights(model, contents)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"Can't start from {path}: {error}.") from error
-    return _Source(path, weights, "Choose the network that it holds: model=spunet, ptv3 or litept.")
-
-
-def start_from(path: str, model: nn.Module, now: Description) -> str:
+def start_from(source: str, model: nn.Module, now: Description) -> str:
     """Load the weights that match, and say which were skipped."""
+    path, new_head, reason = Path(source), None, ""
     try:
-        source = _own_source(path, model, now)
+        checkpoint = read_checkpoint(path)
     except UserError:
-        if (authors := _authors_source(Path(path).expanduser(), model)) is None:
+        if (stored := _authors_weights(path, model)) is None:
             raise
-        source = authors
-    stored, own = source.weights, model.state_dict()
+        advice = "Choose the network that it holds: model=spunet, ptv3 or litept."
+    else:
+        path, stored, before = checkpoint.path, checkpoint.weights(), checkpoint.description
+        choices = before.config.get("choices", {})
+        advice = (
+            f"It was trained with model={choices.get('model')} "
+            f"layer={choices.get('layer') or 'null'}; choose the same."
+        )
+        if before.task != now.task:
+            new_head, reason = "head.", "the task differs"
+        elif before.class_names != now.class_names:
+            new_head, reason = _output_layer(model, len(now.class_names)), "the classes differ"
+    own = model.state_dict()
     skipped: dict[str, list[str]] = {}
     for name, tensor in own.items():
-        if source.new_head is not None and name.startswith(source.new_head):
-            skipped.setdefault(f"new, as {source.reason}", []).append(name)
+        if new_head is not None and name.startswith(new_head):
+            skipped.setdefault(f"new, as {reason}", []).append(name)
         elif name not in stored:
             skipped.setdefault("not in the checkpoint", []).append(name)
         elif stored[name].shape != tensor.shape:
@@ -72,15 +43,28 @@ def start_from(path: str, model: nn.Module, now: Description) -> str:
     left_out = {name for names in skipped.values() for name in names}
     matching = {name: stored[name] for name in own if name not in left_out}
     if not matching.keys() & dict(model.named_parameters()).keys():
-        raise UserError(f"No weight in {source.path} fits this model. {source.advice}")
+        raise UserError(f"No weight in {path} fits this model. {advice}")
     model.load_state_dict(matching, strict=False)
     if unused := [name for name in stored if name not in own]:
         skipped["not in this model"] = unused
-    lines = [f"Loaded {len(matching)} of {len(own)} tensors from {source.path}"]
+    lines = [f"Loaded {len(matching)} of {len(own)} tensors from {path}"]
     for why, names in skipped.items():
         modules = dict.fromkeys(name.rpartition(".")[0] or name for name in names)
         lines.append(f"  skipped ({why}): {', '.join(modules)}")
     return "\n".join(lines)
+
+
+def _authors_weights(path: Path, model: nn.Module) -> dict[str, Tensor] | None:
+    """Of a checkpoint of Pointcept or LitePT. It names no classes, so only their number counts."""
+    if not isinstance(model, SpUNet | PointTransformerV3 | LitePT):
+        return None
+    contents = read_foreign(path.expanduser())
+    if not isinstance(contents, dict) or "layerzoo" in contents:
+        return None
+    try:
+        return rename_authors_weights(model, contents)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"Can't start from {path}: {error}.") from error
 
 
 def _output_layer(model: nn.Module, num_classes: int) -> str | None:

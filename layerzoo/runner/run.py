@@ -35,9 +35,9 @@ def train(world: World, signals: StopSignals, config: Config, sweeper_mode: str 
     `sweeper_mode` is "min", "max" or "any" under a sweeper that needs the score.
     """
     rank = Rank(config["trainer"], world, signals)
-    with remedies(config), rank.running():
-        folder = RunFolder(rank.from_first(config["output_dir"]))
-        goes_on = rank.from_first(bool(config["resume"]) and folder.last.exists())
+    with remedies(config), rank.running() as strategy:
+        folder = RunFolder(strategy.broadcast(config["output_dir"]))
+        goes_on = strategy.broadcast(bool(config["resume"]) and folder.last.exists())
         resumed = read_checkpoint(folder.last) if goes_on else None
         if resumed:
             resuming.check_same_settings(resumed, config)

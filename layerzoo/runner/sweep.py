@@ -35,7 +35,7 @@ from layerzoo.runner.failure import Failure, explain
 from layerzoo.runner.monitor import monitor_of
 from layerzoo.runner.overrides import parse, quoted, unescaped
 from layerzoo.runner.run_folder import RunFolder, upgraded
-from layerzoo.runner.world import local_ranks
+from layerzoo.runner.world import started_by
 from layerzoo.storage import write_atomically, writing
 
 MOST_JOBS = 10_000
@@ -162,21 +162,18 @@ def _task_number() -> int:
 
 def _plan(config: DictConfig) -> Plan:
     node = config.hydra
-    if local_ranks({"devices": 1, "num_nodes": 1})[0].size > 1:
+    if (started := started_by()) and started[1].size > 1:
         raise UserError(
             "A sweep starts its own ranks. Run it as a single process with trainer.devices=N, not "
             "under torchrun or as several SLURM tasks."
         )
     params = (f"{key}={value}" for key, value in (node.sweeper.get("params") or {}).items())
     arguments = [*params, *as_typed(node.overrides.task)]
-    parsed = OverridesParser.create().parse_overrides(arguments)
-    swept = [
-        unescaped(override.key_or_group) for override in parsed if override.is_sweep_override()
-    ]
     is_grid = node.sweeper._target_.endswith("BasicSweeper")
     jobs = expand(arguments) if is_grid else []
-    sweeps = [[a for a, b in zip(job, jobs[0], strict=True) if a != b] for job in jobs]
-    swept = [o.key for o in parse(dict.fromkeys(itertools.chain(*sweeps)))] if is_grid else swept
+    varied = [column[0] for column in zip(*jobs, strict=True) if len(set(column)) > 1]
+    parsed = OverridesParser.create().parse_overrides(varied if is_grid else arguments)
+    swept = [unescaped(o.key_or_group) for o in parsed if is_grid or o.is_sweep_override()]
     labels = Counter(_label(job, swept) for job in jobs)
     mode = None if is_grid else _set_direction(config)
 
@@ -188,8 +185,7 @@ def _plan(config: DictConfig) -> Plan:
     numbered = [label for label, count in labels.items() if count > 1]
     plan = Plan("", swept, len(jobs) or None, numbered, mode, node.launcher._target_, not given)
     RunFolder(folder).refuse_if_used()
-    names = [plan.name(job, number) for number, job in enumerate(jobs)]
-    for path in (folder / name for name in names) if is_grid else folder.glob("*/"):
+    for path in [folder / plan.name(job, n) for n, job in enumerate(jobs)] or folder.glob("*/"):
         RunFolder(path).refuse_if_used(resuming=bool(resume))
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,7 @@ from rich.console import Console
 from layerzoo.checkpoint.components import factory
 from layerzoo.checkpoint.options import check_least, read_settings
 from layerzoo.errors import UserError
-from layerzoo.runner.display import Bar
+from layerzoo.runner.display import Bar, say
 from layerzoo.runner.safeguards import AtomicCheckpoints, StopOnSignals
 from layerzoo.runner.world import World
 from layerzoo.signals import StopSignals
@@ -71,7 +71,7 @@ class Rank:
 
         self.world, self._signals, self._devices = world, signals, _local_devices(settings, world)
         self.device = self._devices[world.local_rank]
-        self.distributed = world.size > 1 or settings.strategy != "auto"
+        self._distributed = world.size > 1 or settings.strategy != "auto"
         if settings.sync_batchnorm and world.size > 1 and self.device.type != "cuda":
             raise UserError("trainer.sync_batchnorm works on GPUs only. Set it to false.")
         self._plugins = _plugins(settings.plugins or [])
@@ -79,8 +79,8 @@ class Rank:
         self.precision = self._precision()
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Join the other ranks. Torch's global switches are put back afterwards."""
+    def running(self) -> Iterator[Strategy]:
+        """Join the other ranks, through the strategy. Torch's switches are put back afterwards."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.dict(os.environ, self.world.variables()))
             _quiet_lightning(until=stack)
@@ -89,23 +89,12 @@ class Rank:
                 torch.are_deterministic_algorithms_enabled(),
                 warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
             )
-            if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)
             if self.world.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
                 torch.set_num_threads(max(1, torch.get_num_threads() // self.world.local_size))
-            if self.distributed:
-                self._connect()
-            yield
-            if self.distributed:  # not after a failure, when it would wait for lost peers
+            yield self._connect()
+            if self._distributed:  # not after a failure, when it would wait for lost peers
                 dist.barrier()
                 dist.destroy_process_group()
-
-    def from_first(self, value: Any) -> Any:
-        """Rank 0's `value`."""
-        values = [value]
-        if self.distributed:
-            dist.broadcast_object_list(values)
-        return values[0]
 
     def trainer(
         self, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = (), **more: Any
@@ -135,7 +124,7 @@ class Rank:
 
     def _strategy(self) -> Strategy | str:
         choice = self.settings.strategy
-        if not self.distributed:
+        if not self._distributed:
             return SingleDeviceStrategy(self.device)
         if choice in _DDP:
             unused = str(choice).endswith("_true")
@@ -145,30 +134,30 @@ class Rank:
             if any(word in choice for word in ("spawn", "fork", "notebook")):
                 raise UserError("layerzoo starts the ranks itself. Use trainer.strategy=ddp.")
             return choice
+        # NCCL refuses two ranks on one card.
         listed = self.settings.devices
-        shared = isinstance(listed, list) and len(set(listed)) < len(listed)  # which NCCL refuses
+        shared = isinstance(listed, list) and len(set(listed)) < len(listed)
         offered = {
             "parallel_devices": self._devices,
-            "process_group_backend": "nccl"
-            if self.device.type == "cuda" and not shared
-            else "gloo",
+            "process_group_backend": "gloo" if shared else None,
             "timeout": timedelta(minutes=self.settings.timeout_minutes),
         }
         return factory("trainer.strategy", choice, defaults=offered)()
 
-    def _connect(self) -> None:
-        world = self.world
+    def _connect(self) -> Strategy:
+        world, strategy = self.world, self.trainer().strategy
         without_srun = "SLURM_STEP_ID" not in os.environ
-        if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and without_srun and world.rank == 0:
-            print(f"Waiting for {world.size} ranks. Several SLURM tasks need srun.", flush=True)
+        if self._distributed and int(os.environ.get("SLURM_NTASKS", 1)) > 1 and without_srun:
+            say(f"Waiting for {world.size} ranks. Several SLURM tasks need srun.")
         try:
-            self.trainer().strategy.setup_environment()  # now, to agree on the run's folder
+            strategy.setup_environment()  # now, to agree on the run's folder
         except (dist.DistNetworkError, dist.DistStoreError) as error:
             raise UserError(
                 f"The ranks can't meet at {world.address}:{world.port}. Set MASTER_ADDR and "
                 "MASTER_PORT to the first node's name and a free port, and start every rank. "
                 f"{str(error).splitlines()[0]}"
             ) from error
+        return strategy
 
     def _precision(self) -> Any:
         precision: Any = (self._precision_plugin or self.settings).precision
