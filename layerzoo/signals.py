@@ -6,6 +6,7 @@ synchronisation in every one.
 """
 
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -13,6 +14,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_received: list[int] = []
 
 
 class Stopped(BaseException):
@@ -21,39 +23,36 @@ class Stopped(BaseException):
         self.number, self.advice = number, advice
 
 
-class StopSignals:
-    def __init__(self) -> None:
-        self.received: int | None = None
-        self._process = os.getpid()
+def install() -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            signal.signal(number, functools.partial(_handle, os.getpid()))
 
-    def install(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
-                signal.signal(number, self._handle)
 
-    def check(self) -> None:
-        """Raise again, should a destructor or a library have swallowed the exception."""
-        if self.received is not None:
-            raise Stopped(self.received)
+def check() -> None:
+    """Raise again, should a destructor or a library have swallowed the exception."""
+    if _received:
+        raise Stopped(_received[0])
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._process:  # a forked worker inherits the handler
-            os._exit(128 + number)
-        if self.received is None:  # a second signal must not cut the clean-up short
-            self.received = number
-            raise Stopped(number)
+
+def _handle(process: int, number: int, frame: FrameType | None) -> None:
+    if os.getpid() != process:  # a forked worker inherits the handler
+        os._exit(128 + number)
+    if not _received:  # a second signal must not cut the clean-up short
+        _received.append(number)
+        check()
 
 
 @contextlib.contextmanager
-def stop_on_signals() -> Iterator[StopSignals]:
+def stop_on_signals() -> Iterator[None]:
     """After a signal, any failure counts as the stop: peers and workers are dying of it too."""
     before = {number: signal.getsignal(number) for number in _SIGNALS}
-    signals = StopSignals()
-    signals.install()
+    _received.clear()
+    install()
     try:
-        yield signals
+        yield
     except Exception:
-        signals.check()
+        check()
         raise
     finally:
         if threading.current_thread() is threading.main_thread():

@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
@@ -15,7 +14,6 @@ from layerzoo.tasks import Reconstruction
 
 _PAIRS = 16
 _PAIRS_A_ROW = 4
-_AZIMUTH, _ELEVATION = math.radians(35), math.radians(25)
 
 
 class Previews(Callback):
@@ -55,28 +53,17 @@ def _picture(pairs: list[tuple[Tensor, Tensor]], up_axis: str) -> bytes:
     figure = Figure(figsize=(2 * columns, 2.2 * rows))
     figure.subplots_adjust(0, 0, 1, 1 - 0.12 / rows, wspace=0, hspace=0.1)
     for place, pair in enumerate(pairs):
-        given, rebuilt = (_project(cloud.float().cpu().numpy(), up_axis) for cloud in pair)
         # Both share the input's frame, so that a wrong size or position shows.
-        center = (given.min(axis=0) + given.max(axis=0)) / 2
-        reach = 0.56 * np.ptp(given[:, :2], axis=0).max() or 1.0
-        views = [(given, "input", "Blues"), (rebuilt, "reconstruction", "Oranges")]
-        for side, (cloud, title, colors) in enumerate(views):
-            axes = figure.add_subplot(rows, columns, 2 * place + side + 1)
-            right, up, near = ((cloud - center) / reach)[cloud[:, 2].argsort()].T
-            size = min(4000 / len(cloud), 12)
-            axes.scatter(right, up, size, near, cmap=colors, vmin=-2, vmax=1, linewidths=0)
-            axes.set(xlim=(-1, 1), ylim=(-1, 1), aspect="equal")
+        low, high = pair[0].float().aminmax(dim=0)
+        reach = 0.56 * float((high - low).max()) or 1.0
+        for side, (cloud, title) in enumerate(zip(pair, ("input", "reconstruction"), strict=True)):
+            axes: Any = figure.add_subplot(rows, columns, 2 * place + side + 1, projection="3d")
+            points = ((cloud - (low + high) / 2) / reach).cpu().numpy()
+            axes.scatter(*points.T, s=min(4000 / len(cloud), 12), color=f"C{side}", linewidths=0)
+            axes.view_init(25, -55, vertical_axis=up_axis)
+            axes.set_proj_type("ortho")
+            axes.set_box_aspect((1, 1, 1), zoom=1.7)
+            axes.set(xlim=(-1, 1), ylim=(-1, 1), zlim=(-1, 1))
+            axes.set_title(title if place < _PAIRS_A_ROW else "")
             axes.set_axis_off()
-            if place < _PAIRS_A_ROW:
-                axes.set_title(title)
     return png_of(figure, dpi=100)
-
-
-def _project(points: np.ndarray, up_axis: str) -> np.ndarray:
-    """(N, 3) as seen from above and to one side: right, up, and towards the viewer."""
-    x, y, z = np.roll(points, 2 - "xyz".index(up_axis), axis=1).T
-    right = x * math.cos(_AZIMUTH) + y * math.sin(_AZIMUTH)
-    ahead = y * math.cos(_AZIMUTH) - x * math.sin(_AZIMUTH)
-    up = z * math.cos(_ELEVATION) + ahead * math.sin(_ELEVATION)
-    near = z * math.sin(_ELEVATION) - ahead * math.cos(_ELEVATION)
-    return np.stack([right, up, near], axis=1)

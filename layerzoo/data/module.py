@@ -130,16 +130,13 @@ class CloudDataModule(LightningDataModule):
     def predict_dataloader(self) -> Any:
         return self._evaluation_batches("test")
 
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
+    def transfer_batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
         return batch  # the loaders deliver to the device
 
-    def teardown(self, stage: str) -> None:
+    def teardown(self, *_: Any, **__: Any) -> None:
         self._workers.close()
 
-    def on_exception(self, exception: BaseException) -> None:
-        self._workers.close()
+    on_exception = teardown
 
     def _evaluation_batches(self, part: str) -> Any:
         samples = self._sets[part]

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from layerzoo.checkpoint.components import Spec, Trust, factory, locate
-from layerzoo.checkpoint.format import plain
+from layerzoo.checkpoint.components import Trust, factory, locate
+from layerzoo.checkpoint.format import Description, plain
 from layerzoo.checkpoint.options import check_least, check_options, named_parameters, read_settings
 from layerzoo.data import transforms
 from layerzoo.data.augment import Augmentation, Axis
@@ -20,6 +20,8 @@ from layerzoo.data.holdout import hold_out
 from layerzoo.data.module import CloudDataModule
 from layerzoo.data.sets import CloudSet, Samples, Splits, as_samples
 from layerzoo.errors import UserError
+from layerzoo.runner.run_folder import Config
+from layerzoo.runner.world import World
 
 
 @dataclass(frozen=True)
@@ -63,27 +65,19 @@ class Data:
 
 
 def load_data(
-    spec: Spec,
-    *,
-    model: Any,
-    seed: int = 0,
-    votes: int = 1,
-    preprocessing: dict[str, Any] | None = None,
-    test_classes: list[str] | None = None,
-    trust: Trust = None,
-    prepares: bool = True,
+    config: Config, model: Any, world: World, stored: Description | None, trust: Trust = None
 ) -> Data:
     """Call the data source. `model` is the network or its class, which may ask for packed batches.
 
-    `preprocessing` is a checkpoint's. `test_classes` are too, where only the test set is wanted.
-    `prepares` is true for one rank of each node.
+    `stored` is of a checkpoint to resume or, with a `trust` list, to evaluate on the test set.
     """
-    settings, test_only = read_settings("data", DataSettings, spec), test_classes is not None
+    spec, votes, test_only = config["data"], config["votes"], trust is not None
+    settings, prepared = read_settings("data", DataSettings, spec), stored and stored.preprocessing
     if settings.packed is None:
         settings = dataclasses.replace(settings, packed=getattr(model, "packed", False) is True)
     steps = _transforms(settings, trust) if votes > 1 or not test_only else []
     common = dataclasses.asdict(settings)
-    offered = {**common, "preprocessing": preprocessing or None, "test_only": test_only}
+    offered = {**common, "preprocessing": prepared or None, "test_only": test_only}
     trust = None if trust is None else [*trust, spec["_target_"]]
     named = named_parameters(locate("data", spec, trust))
     loaded = factory("data", spec, offered=offered, also=common, trust=trust)()
@@ -93,7 +87,7 @@ def load_data(
             if wanted.get(key, common.get(key)) and key not in named and not test_only:
                 name = key if key == "votes" else f"data.{key}"
                 raise UserError(f"{spec['_target_']} takes no {key}, so {name} would do nothing.")
-        return _inspect(loaded, test_only=test_only, prepares=prepares)
+        return _inspect(loaded, test_only=test_only, prepares=world.local_rank == 0)
     if not isinstance(loaded, Splits):
         raise UserError(
             f"{spec['_target_']} must return a layerzoo.data.Splits or a LightningDataModule, got "
@@ -102,9 +96,9 @@ def load_data(
     splits = dataclasses.replace(loaded, class_names=[str(name) for name in loaded.class_names])
     if repeated := [name for name, count in Counter(splits.class_names).items() if count > 1]:
         raise UserError(f"The data has two classes named {repeated[0]}. Rename or merge them.")
-    if test_classes:
-        splits = _with_classes(splits, test_classes)
     if test_only:
+        if stored and stored.class_names and stored.task in ("classification", "segmentation"):
+            splits = _with_classes(splits, stored.class_names)
         splits.train = splits.val = None
     elif splits.train is None:
         raise UserError(f"{spec['_target_']} gave no training set.")
@@ -121,7 +115,7 @@ def load_data(
         votes=votes,
         packed=bool(settings.packed),
         num_workers=settings.num_workers,
-        seed=seed,
+        seed=config["seed"],
     )
     shared = {"num_points": settings.num_points, "up_axis": settings.up_axis}
     return _of_splits(module, shared | splits.preprocessing)

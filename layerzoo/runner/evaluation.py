@@ -19,7 +19,6 @@ from layerzoo.runner.run_folder import Config, RunFolder, to_json
 from layerzoo.runner.task_setup import restore_task
 from layerzoo.runner.trainer_setup import Rank
 from layerzoo.runner.world import World, local_ranks
-from layerzoo.signals import StopSignals
 
 _OUR_SOURCES = [f"layerzoo.data.{name}" for name in sources.__all__ if name.startswith("load_")]
 
@@ -68,26 +67,17 @@ def evaluate(
 
 
 def evaluate_on_rank(
-    world: World, signals: StopSignals, path: Path, config: Config, trust: list[str], as_json: bool
+    world: World, path: Path, config: Config, trust: list[str], as_json: bool
 ) -> None:
     folder = RunFolder(config["output_dir"]) if config["output_dir"] else None
     if folder and world.rank == 0 and folder.holds_run():
         raise UserError(f"{folder.path} already holds results. Choose another output_dir.")
-    rank = Rank(config["trainer"], world, signals)
+    rank = Rank(config["trainer"], world)
     with remedies(config, trust), rank.running():
         checkpoint = read_checkpoint(path)
         description = checkpoint.description
         task = restore_task(checkpoint, trust)
-        has_classes = description.task in ("classification", "segmentation")
-        data = load_data(
-            config["data"],
-            model=getattr(task, "model", None),
-            votes=config["votes"],
-            preprocessing=description.preprocessing,
-            test_classes=description.class_names if has_classes else [],
-            trust=trust,
-            prepares=world.local_rank == 0,
-        )
+        data = load_data(config, getattr(task, "model", None), world, description, trust)
         if data.example is not None and description.model:
             found = 0 if data.example.features is None else data.example.features.shape[2]
             if found != (expected := description.in_features):

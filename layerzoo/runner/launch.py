@@ -24,11 +24,11 @@ _PRELOADED = ["layerzoo.runner.run", "matplotlib.figure", "torch._dynamo"]
 
 
 def launch(entry: str, ranks: list[World], *job: Any, isolate: bool = False) -> None:
-    """Call `entry`, a "module:function", as `function(world, signals, *job)` on each rank."""
-    if len(ranks) == 1 and not isolate:
-        return _run(entry, job, ranks[0])
+    """Call `entry`, a "module:function", as `function(world, *job)` on each rank."""
     running: dict[Connection, Any] = {}
     with stop_on_signals():
+        if len(ranks) == 1 and not isolate:
+            return pkgutil.resolve_name(entry)(ranks[0], *job)
         context = _context()
         try:
             for world in ranks:
@@ -56,11 +56,6 @@ def _context() -> Any:
     return multiprocessing.get_context("forkserver")
 
 
-def _run(entry: str, job: Any, world: World) -> None:
-    with stop_on_signals() as signals:
-        pkgutil.resolve_name(entry)(world, signals, *job)
-
-
 def _rank(entry: str, job: Any, world: World, env: dict[str, str], parent: Connection) -> None:
     os.environ.clear()
     os.environ.update(env)
@@ -69,7 +64,7 @@ def _rank(entry: str, job: Any, world: World, env: dict[str, str], parent: Conne
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     failure = None
     try:
-        _run(entry, job, world)
+        launch(entry, [world], *job)
     except BaseException as error:
         failure = explain(error)
     for number in (signal.SIGINT, signal.SIGTERM):

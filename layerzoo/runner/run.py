@@ -24,17 +24,16 @@ from layerzoo.runner.run_folder import Config, RunFolder
 from layerzoo.runner.task_setup import assemble_task, describe, task_class
 from layerzoo.runner.trainer_setup import Rank, allow_tf32
 from layerzoo.runner.world import World
-from layerzoo.signals import StopSignals
 
 _TRAINING_LOSS = Monitor("train/loss", "min")
 
 
-def train(world: World, signals: StopSignals, config: Config, sweeper_mode: str | None) -> None:
+def train(world: World, config: Config, sweeper_mode: str | None) -> None:
     """Train, test and fill the run folder, which rank 0's `output_dir` names.
 
     `sweeper_mode` is "min", "max" or "any" under a sweeper that needs the score.
     """
-    rank = Rank(config["trainer"], world, signals)
+    rank = Rank(config["trainer"], world)
     with remedies(config), rank.running() as strategy:
         folder = RunFolder(strategy.broadcast(config["output_dir"]))
         goes_on = strategy.broadcast(bool(config["resume"]) and folder.last.exists())
@@ -42,14 +41,8 @@ def train(world: World, signals: StopSignals, config: Config, sweeper_mode: str 
         if resumed:
             resuming.check_same_settings(resumed, config)
         seed_everything(config["seed"] % 2**32, verbose=False)
-        data = load_data(
-            config["data"],
-            model=locate("model", config["model"]),
-            seed=config["seed"],
-            votes=config["votes"],
-            preprocessing=resumed.description.preprocessing if resumed else None,
-            prepares=world.local_rank == 0,
-        )
+        stored = resumed.description if resumed else None
+        data = load_data(config, locate("model", config["model"]), world, stored)
         choice = data.task if config["task"] == "auto" else config["task"]
         description = describe(config, data, task_class(choice))
         monitor = _monitor(config, data, task_class(choice), sweeper_mode)

@@ -6,8 +6,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from layerzoo import signals
 from layerzoo.checkpoint.format import read_checkpoint, write_checkpoint
-from layerzoo.signals import StopSignals
 
 
 class AtomicCheckpoints(TorchCheckpointIO):
@@ -21,14 +21,11 @@ class AtomicCheckpoints(TorchCheckpointIO):
 class StopOnSignals(Callback):
     """Puts layerzoo's handlers back in place of Lightning's, which can hang."""
 
-    def __init__(self, signals: StopSignals) -> None:
-        self._signals = signals
-
     def on_train_start(self, *_: Any) -> None:
-        self._signals.install()
+        signals.install()
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._signals.check()
+        signals.check()
 
     on_sanity_check_start = on_test_start = on_train_start
     on_test_batch_start = on_train_batch_start

@@ -26,7 +26,6 @@ from layerzoo.errors import UserError
 from layerzoo.runner.display import Bar, say
 from layerzoo.runner.safeguards import AtomicCheckpoints, StopOnSignals
 from layerzoo.runner.world import World
-from layerzoo.signals import StopSignals
 
 _DDP = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
 _DEFAULTS = {"num_sanity_val_steps": 0, "enable_model_summary": False}
@@ -59,7 +58,7 @@ class TrainerSettings:
 class Rank:
     """This process's device, and its connection to the other ranks."""
 
-    def __init__(self, section: dict[str, Any], world: World, signals: StopSignals) -> None:
+    def __init__(self, section: dict[str, Any], world: World) -> None:
         self.settings = settings = read_settings("trainer", TrainerSettings, section)
         for key in section.keys() & {"callbacks", "logger"}:
             raise UserError(f"Write {key}=NAME or {key}.KEY=VALUE, without trainer in front.")
@@ -69,7 +68,7 @@ class Rank:
         self._create = factory("trainer", spec, also=vars(settings))
         _check_limits(section)
 
-        self.world, self._signals, self._devices = world, signals, _local_devices(settings, world)
+        self.world, self._devices = world, _local_devices(settings, world)
         self.device = self._devices[world.local_rank]
         self._distributed = world.size > 1 or settings.strategy != "auto"
         if settings.sync_batchnorm and world.size > 1 and self.device.type != "cuda":
@@ -102,7 +101,7 @@ class Rank:
         settings, world, strategy = self.settings, self.world, self._strategy()
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         draws = settings.enable_progress_bar and world.rank == 0 and Console().is_terminal
-        ours = [StopOnSignals(self._signals), *([Bar()] if draws and not has_bar else [])]
+        ours = [StopOnSignals(), *([Bar()] if draws and not has_bar else [])]
         devices = [each.index for each in self._devices] if isinstance(strategy, str) else "auto"
         try:
             return self._create(
