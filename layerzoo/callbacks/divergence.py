@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layerzoo.errors import UserError
 
-_STEPS_IN_A_ROW = 20  # a loss scaler recovers from a few
+_IN_A_ROW = 20  # steps without a finite loss; a loss scaler recovers from a few
 _COUNT = "train/non_finite_steps"
 
 
@@ -31,10 +31,8 @@ class StopOnDivergence(Callback):
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):
             self._losses.append(loss.detach())
-            is_due = (
-                trainer.log_every_n_steps and len(self._losses) % trainer.log_every_n_steps == 0
-            )
-            if is_due and _count_bad(self._losses[-_STEPS_IN_A_ROW:]) == _STEPS_IN_A_ROW:
+            steps, every = len(self._losses), trainer.log_every_n_steps
+            if every and not steps % every and _count_bad(self._losses[-_IN_A_ROW:]) == _IN_A_ROW:
                 raise _diverged(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:

@@ -1,6 +1,5 @@
 """Checkpoint format 1: Lightning's dictionary, plus a description under the key "layerzoo"."""
 
-import dataclasses
 import io
 import os
 import pickle
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from layerzoo.checkpoint.components import Spec, build_loss, build_model
-from layerzoo.checkpoint.options import check_options
+from layerzoo.checkpoint.options import read_settings
 from layerzoo.errors import UserError
 from layerzoo.storage import write_atomically
 
@@ -100,12 +99,10 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
             f"{path} has checkpoint format {stored.get('format')!r}, and this layerzoo reads "
             f"format {FORMAT}. Upgrade layerzoo."
         )
-    fields = {f.name: stored[f.name] for f in dataclasses.fields(Description) if f.name in stored}
     try:
-        check_options("", Description, fields)
+        return Checkpoint(path, read_settings("", Description, stored), contents)
     except UserError as error:
         raise _foreign(path, "its description is incomplete") from error
-    return Checkpoint(path, Description(**fields), contents)
 
 
 def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:

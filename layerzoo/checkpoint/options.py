@@ -20,7 +20,6 @@ _NAMES = {
     type(None): "null",
 }
 _SEQUENCES = (list, tuple, set, collections.abc.Sequence, collections.abc.Iterable)
-_MAPPINGS = (dict, collections.abc.Mapping)
 
 
 def named_parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -99,9 +98,7 @@ def _fits(value: Any, hint: Any) -> bool:
         return any(_fits(value, option) for option in arguments)
     if origin is Literal:
         return value in arguments
-    if hint is None or hint is type(None):
-        return value is None
-    if hint in (bool, int, str):
+    if hint in (bool, int, str, type(None)):
         return type(value) is hint
     if hint is float:
         return type(value) in (int, float) and not math.isnan(value)
@@ -111,13 +108,11 @@ def _fits(value: Any, hint: Any) -> bool:
         if origin is tuple and arguments and ... not in arguments:
             return len(value) == len(arguments) and all(map(_fits, value, arguments))
         return not arguments or all(_fits(item, arguments[0]) for item in value)
-    if origin in _MAPPINGS:
-        return isinstance(value, Mapping)
     if hint is Any or hint is object or not isinstance(origin, type):
         return True
     if issubclass(origin, os.PathLike):
         return isinstance(value, str)
-    # Any other class is written as a nested `_target_`, or as a list if it is a tensor.
+    # A tensor is written as a list, and any other class as a mapping, such as a nested `_target_`.
     return isinstance(value, list if origin.__name__ == "Tensor" else Mapping)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from layerzoo.errors import UserError
 from layerzoo.runner import application
 from layerzoo.runner.catalog import GROUPS, Catalog
-from layerzoo.runner.config import composed
+from layerzoo.runner.config import compose
 from layerzoo.runner.overrides import rewrite
 from layerzoo.runner.sweep import expand
 from layerzoo.runner.yaml_files import to_yaml
@@ -41,7 +41,11 @@ def main(argv: list[str]) -> int:
         return application.run(catalog, [*options.overrides, f"--config-name={name}", "-sc"])
     overrides = rewrite(options.overrides, catalog, sweep=options.multirun)
     if options.cfg == "job" and not options.package:
-        return _print_configs(catalog, expand(overrides) if options.multirun else [overrides], name)
+        # As they would run and be stored, which is more than Hydra knows.
+        jobs = expand(overrides) if options.multirun else [overrides]
+        configs = [application.configure(compose(catalog, job, name)) for job in jobs]
+        print(*map(to_yaml, configs), sep="---\n", end="")
+        return 0
     flags = [
         f"--{flag.replace('_', '-')}{'' if value is True else f'={value}'}"
         for flag in ("config_name", "multirun", "cfg", "package", "resolve", "info", "hydra_help")
@@ -88,13 +92,3 @@ def _groups(catalog: Catalog) -> str:
     lines = (f"  {group + '=':<13}{', '.join(catalog.options(group))}" for group in GROUPS)
     wrapped = (textwrap.fill(line, 100, subsequent_indent=" " * 15) for line in lines)
     return "groups:\n" + "\n".join(wrapped) + "\n"
-
-
-def _print_configs(catalog: Catalog, jobs: list[list[str]], name: str) -> int:
-    """As they would run and be stored, which is more than Hydra knows."""
-    texts = []
-    for overrides in jobs:
-        with composed(catalog, overrides, name) as job:
-            texts.append(to_yaml(application.configure(job)))
-    print(*texts, sep="---\n", end="")
-    return 0

@@ -41,17 +41,12 @@ def composition_errors() -> Iterator[None]:
         raise UserError(f"Can't compose the config. {reason}{hint}") from error
 
 
-@contextlib.contextmanager
-def composed(catalog: Catalog, arguments: list[str], name: str = "config") -> Iterator[DictConfig]:
-    """For use outside the application: a job's config, with `HydraConfig` set as in a job."""
-    before = HydraConfig.instance().cfg
+def compose(catalog: Catalog, arguments: list[str], name: str = "config") -> DictConfig:
+    """For use outside the application: a job's config. It sets `HydraConfig`, as a job does."""
     with composition_errors(), catalog.searched(), hydra.initialize(version_base="1.3"):
         whole = hydra.compose(name, arguments, return_hydra_config=True)
     HydraConfig.instance().set_config(whole)
-    try:
-        yield OmegaConf.masked_copy(whole, [str(key) for key in whole if key != "hydra"])
-    finally:
-        HydraConfig.instance().cfg = before
+    return OmegaConf.masked_copy(whole, [str(key) for key in whole if key != "hydra"])
 
 
 def given_overrides() -> list[Override]:

@@ -8,7 +8,7 @@ from layerzoo.checkpoint import read_checkpoint
 from layerzoo.checkpoint.components import is_trusted, untrusted
 from layerzoo.errors import UserError
 from layerzoo.runner.catalog import Catalog
-from layerzoo.runner.config import amend, composed, given_overrides, settle
+from layerzoo.runner.config import amend, compose, given_overrides, settle
 from layerzoo.runner.data_setup import load_data
 from layerzoo.runner.display import say, summary
 from layerzoo.runner.launch import launch
@@ -36,31 +36,28 @@ def evaluate(
     checkpoint = read_checkpoint(path)
     stored, prepared = checkpoint.description.config, checkpoint.description.preprocessing
     # Only the data comes from the run: its devices and loggers belong to the machine it ran on.
-    with composed(Catalog(), []) as job:
-        config = settle(job)
+    config = settle(compose(Catalog(), []))
     config["data"] = data = dict(stored.get("data") or {})
     if data.get("cache_dir") and not os.path.isdir(str(data["cache_dir"])):
         data["cache_dir"] = None
     config["choices"]["data"] = stored.get("choices", {}).get("data")
     config["votes"] = stored.get("votes", 1)
-    with composed(catalog, rewrite(arguments, catalog, stored=True)) as job:
-        overrides = given_overrides()
-        if not data and not any(o.key in ("data", "data._target_") for o in overrides):
-            raise UserError(
-                f"{checkpoint.path} doesn't say what data it was trained on. Name a test set, "
-                "such as data=folder data.root=DIR."
-            )
-        # Other data, too, is sampled as the model saw its own.
-        points = data.get("num_points", prepared.get("num_points"))
-        sampling = [Override("data.num_points", points)] if points else []
-        config = amend(config, settle(job), [*sampling, *overrides])
+    fresh = settle(compose(catalog, rewrite(arguments, catalog, stored=True)))
+    overrides = given_overrides()
+    given = {override.key for override in overrides}
+    if not data and not given & {"data", "data._target_"}:
+        raise UserError(
+            f"{checkpoint.path} doesn't say what data it was trained on. Name a test set, "
+            "such as data=folder data.root=DIR."
+        )
+    # Other data, too, is sampled as the model saw its own.
+    if points := data.get("num_points", prepared.get("num_points")):
+        overrides.insert(0, Override("data.num_points", points))
+    config = amend(config, fresh, overrides)
 
     # A data source that the file names runs only if it is ours, or a config here names it too.
-    source = str(config["data"].get("_target_"))
-    typed = any(override.key == "data._target_" for override in overrides)
-    if not (
-        typed or is_trusted(source, trust) or source in (*_OUR_SOURCES, *catalog.targets("data"))
-    ):
+    source, known = str(config["data"].get("_target_")), {*_OUR_SOURCES, *catalog.targets("data")}
+    if not ("data._target_" in given or is_trusted(source, trust) or source in known):
         raise untrusted(source)
     ranks = local_ranks(config["trainer"])
     launch(f"{__name__}:evaluate_on_rank", ranks, checkpoint.path, config, trust, as_json)
