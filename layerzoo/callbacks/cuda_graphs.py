@@ -92,9 +92,9 @@ class CudaGraphs(Callback):
                 "Python leave out CudaGraphs."
             ) from error
 
-    def on_train_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
-        if isinstance(task, Task) and self._plain:
-            task.use_step(None)  # frees the graph's memory
+    def on_train_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        if self._plain:
+            pl_module.use_step(None)  # frees the graph's memory
 
     on_exception = on_train_end
 

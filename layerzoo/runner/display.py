@@ -29,7 +29,7 @@ class Bar(Callback):
     def __init__(self) -> None:
         self._bar, self._drawn = Progress(), 0.0
 
-    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         title, steps = f"Epoch {_epoch_of(trainer)}", trainer.num_training_batches
         if trainer.testing:
             title, steps = "Testing", sum(trainer.num_test_batches)
@@ -38,7 +38,9 @@ class Bar(Callback):
         self._task = self._bar.add_task("", total=None if math.isinf(steps) else steps)
         self._bar.start()
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
         self._bar.advance(self._task)
         if time.monotonic() - self._drawn > _SECONDS_BETWEEN_FRAMES:
             loss = outputs.get("loss") if trainer.training and isinstance(outputs, dict) else None
@@ -46,7 +48,7 @@ class Bar(Callback):
             self._bar.update(self._task, description=note, refresh=True)
             self._drawn = time.monotonic()
 
-    def on_train_epoch_end(self, *_: Any) -> None:
+    def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
         self._bar.live.stop()
 
     on_test_start, on_test_batch_end = on_train_epoch_start, on_train_batch_end

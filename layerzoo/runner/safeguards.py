@@ -21,7 +21,7 @@ class AtomicCheckpoints(TorchCheckpointIO):
 class StopOnSignals(Callback):
     """Puts layerzoo's handlers back in place of Lightning's, which can hang."""
 
-    def on_train_start(self, *_: Any) -> None:
+    def on_train_start(self, *_: Any, **__: Any) -> None:
         signals.install()
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
@@ -40,7 +40,7 @@ class StopAtMaxSteps(Callback):
     def __init__(self, max_steps: int) -> None:
         self._max_steps = max_steps
 
-    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         trainer.should_stop |= self._max_steps <= trainer.global_step
 
     on_train_batch_end = on_train_start

@@ -1,6 +1,6 @@
 """Sums over the batches of a pass and over all ranks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -27,18 +27,14 @@ class Totals:
 
     def compute(self, *, all_ranks: bool) -> dict[str, Tensor]:
         """The counts and the means, on the CPU."""
-        counts = {name: torch.as_tensor(total).tolist() for name, total in self._counts.items()}
-        sums = {}
+        own = {name: torch.as_tensor(total).cpu().long() for name, total in self._counts.items()}
         for name, terms in self._terms.items():
             values, weights = (torch.cat(part).cpu().double() for part in zip(*terms, strict=True))
-            sums[name] = float((values * weights)[weights > 0].sum()), float(weights.sum())
-        totals: dict[str, Any] = defaultdict(int)
-        means = set()
-        for counts_there, sums_there in gather((counts, sums), all_ranks=all_ranks):
-            means |= sums_there.keys()
-            for name, value in {**counts_there, **sums_there}.items():
-                totals[name] += torch.tensor(value, dtype=torch.float64)
-        return {name: t[0] / t[1] if name in means else t.long() for name, t in totals.items()}
+            own[name] = torch.stack([(values * weights)[weights > 0].sum(), weights.sum()])
+        totals: Any = Counter()
+        for part in gather(own, all_ranks=all_ranks):
+            totals.update(part)
+        return {name: t[0] / t[1] if t.is_floating_point() else t for name, t in totals.items()}
 
 
 def gather(value: Any, *, all_ranks: bool) -> list[Any]:
