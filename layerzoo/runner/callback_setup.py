@@ -7,16 +7,13 @@ from layerzoo.checkpoint.components import factory
 from layerzoo.errors import UserError
 from layerzoo.runner.monitor import Monitor
 from layerzoo.runner.run_folder import Config
-from layerzoo.runner.safeguards import KeepScheduleInStep, StopAtMaxSteps
+from layerzoo.runner.safeguards import ResumeExactly
 from layerzoo.runner.trainer_setup import TrainerSettings
 from layerzoo.scores import mode_of
 
 
 def build_callbacks(config: Config, monitor: Monitor, settings: TrainerSettings) -> list[Callback]:
-    chosen = [callbacks.SeedEachEpoch(config["seed"]), KeepScheduleInStep()]
-    if settings.max_steps > 0:
-        chosen.append(StopAtMaxSteps(settings.max_steps))
-    chosen.append(callbacks.StopOnDivergence())
+    chosen = [ResumeExactly(config["seed"], settings.max_steps), callbacks.StopOnDivergence()]
     for name, spec in config["callbacks"].items():
         if isinstance(spec, dict) and "monitor" in spec and spec.get("mode", "") is None:
             mode = mode_of(spec["monitor"]) if spec["monitor"] else monitor.mode

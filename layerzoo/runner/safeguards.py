@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from layerzoo import signals
+from layerzoo.callbacks import SeedEachEpoch
 from layerzoo.checkpoint.format import read_checkpoint, write_checkpoint
 
 
@@ -31,30 +32,22 @@ class StopOnSignals(Callback):
     on_test_batch_start = on_train_batch_start
 
 
-class StopAtMaxSteps(Callback):
-    """Ends training as `max_time` does, so that a resumed run begins with a new epoch.
+class ResumeExactly(SeedEachEpoch):
+    """Also ends an epoch at `max_steps`, and makes up for scheduler steps that a checkpoint lacks.
 
-    After its own `max_steps`, Lightning would finish the cut epoch with batches already seen.
-    """
-
-    def __init__(self, max_steps: int) -> None:
-        self._max_steps = max_steps
-
-    def on_train_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        trainer.should_stop |= self._max_steps <= trainer.global_step
-
-    on_train_batch_end = on_train_start
-
-
-class KeepScheduleInStep(Callback):
-    """Makes up for the steps of an epoch's scheduler that a checkpoint lacks.
-
-    Lightning leaves the step out after an epoch that a limit cut short, and takes that of a
+    After its own `max_steps`, Lightning would finish the cut epoch with batches already seen. It
+    leaves an epoch's scheduler step out where a limit cut the epoch short, and takes that of a
     scheduler that watches a score only after the checkpoint is saved.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, seed: int, max_steps: int) -> None:
+        super().__init__(seed)
+        self._max_steps = max_steps
         self._watched: dict[str, float] = {}
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self._max_steps > 0:
+            trainer.should_stop |= self._max_steps <= trainer.global_step
 
     def state_dict(self) -> dict[str, Any]:
         return self._watched
@@ -69,6 +62,7 @@ class KeepScheduleInStep(Callback):
                 self._watched |= {f"train/{name}": value for name, value in results().items()}
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_train_batch_end(trainer)
         for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():
             scheduler: Any = config.scheduler
             due = trainer.current_epoch // config.frequency if config.interval == "epoch" else 0
