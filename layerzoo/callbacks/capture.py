@@ -66,7 +66,8 @@ class GraphedLoss:
         capture = torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local")
         with torch.cuda.stream(stream), capture:
             (self._loss, *self._results), gradients = run()
-            self._gradients = _own_gradients(zip(named.values(), gradients, strict=True))
+            pairs = zip(named.values(), gradients, strict=True)
+            self._gradients = _laid_out(pairs, may_share=differentiable)
             if clip and not differentiable:
                 self.hand_over()
                 clip(list(self._gradients))
@@ -91,8 +92,8 @@ class GraphedLoss:
             parameter.grad = gradient
 
 
-def _own_gradients(pairs: Iterable[tuple[nn.Parameter, Any]]) -> dict[nn.Parameter, Tensor]:
-    """Laid out as their parameters are, for the multi-tensor kernels, and sharing no memory.
+def _laid_out(pairs: Iterable[tuple[Tensor, Any]], may_share: bool) -> dict[Any, Tensor]:
+    """Each parameter's gradient in its own layout, which the multi-tensor kernels need.
 
     Autograd may give two parameters one tensor, which clipping would scale twice.
     """
@@ -100,7 +101,7 @@ def _own_gradients(pairs: Iterable[tuple[nn.Parameter, Any]]) -> dict[nn.Paramet
     for parameter, gradient in pairs:
         if gradient is not None:
             storage = gradient.untyped_storage().data_ptr()
-            fits = gradient.stride() == parameter.stride() and storage not in seen
+            fits = gradient.stride() == parameter.stride() and (may_share or storage not in seen)
             gradients[parameter] = gradient if fits else torch.empty_like(parameter).copy_(gradient)
             seen.add(storage)
     return gradients
