@@ -93,6 +93,7 @@ class LitePT(VoxelModel):
         patch_size: voxels that attend to each other.
         drop_path: the share of voxels that skip a branch rises from 0 to this, with depth.
         shuffle_orders: in training, draw which block follows which curve. Evaluation never does.
+        point_width: of MLPs on each point, before and after the voxels; the authors have none.
     """
 
     def __init__(
@@ -111,6 +112,7 @@ class LitePT(VoxelModel):
         patch_size: int = 1024,
         drop_path: float = 0.3,
         shuffle_orders: bool = True,
+        point_width: int = 0,
     ) -> None:
         widths = as_counts("widths", widths)
         decoder_widths = per_level("decoder_widths", decoder_widths, len(widths) - 1)
@@ -126,7 +128,7 @@ class LitePT(VoxelModel):
 
         stages = [blocks(level) for level in range(len(widths))]
         super().__init__(
-            LitePTEncoder(stem_channels(in_features, xyz_features), widths, stages),
+            LitePTEncoder(stem_channels(in_features, xyz_features, point_width), widths, stages),
             lambda classes: LitePTDecoder(widths, decoder_widths, classes),
             num_classes=num_classes,
             in_features=in_features,
@@ -134,4 +136,5 @@ class LitePT(VoxelModel):
             voxel_size=voxel_size,
             task=task,
             widths=widths,
+            point_width=point_width,
         )

@@ -113,6 +113,7 @@ class PointTransformerV3(VoxelModel):
         patch_size: voxels that attend to each other.
         drop_path: the share of voxels that skip a branch rises from 0 to this, with depth.
         shuffle_orders: in training, draw which block follows which curve. Evaluation never does.
+        point_width: of MLPs on each point, before and after the voxels; the authors have none.
     """
 
     def __init__(
@@ -131,6 +132,7 @@ class PointTransformerV3(VoxelModel):
         patch_size: int = 1024,
         drop_path: float = 0.3,
         shuffle_orders: bool = True,
+        point_width: int = 0,
     ) -> None:
         widths = as_counts("widths", widths)
         depths = per_level("depths", depths, len(widths))
@@ -146,7 +148,7 @@ class PointTransformerV3(VoxelModel):
             return PointTransformerDecoder(widths, decoder_widths, stages, classes)
 
         encoder = PointTransformerEncoder(
-            stem_channels(in_features, xyz_features),
+            stem_channels(in_features, xyz_features, point_width),
             widths,
             list(map(blocks, widths, drop_rates(drop_path, depths))),
             [max(pair) for pair in zip(depths, [*decoder_depths, 0], strict=True)],
@@ -161,4 +163,5 @@ class PointTransformerV3(VoxelModel):
             voxel_size=voxel_size,
             task=task,
             widths=widths,
+            point_width=point_width,
         )

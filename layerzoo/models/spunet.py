@@ -101,6 +101,7 @@ class SpUNet(VoxelModel):
         depths: residual blocks on each level after the first.
         decoder_widths: on each level but the last, finest first.
         decoder_depths: residual blocks on those.
+        point_width: of MLPs on each point, before and after the voxels; the authors have none.
     """
 
     def __init__(
@@ -115,12 +116,13 @@ class SpUNet(VoxelModel):
         depths: Sequence[int] = (2, 3, 4, 6),
         decoder_widths: Sequence[int] = (96, 96, 128, 256),
         decoder_depths: Sequence[int] = (2, 2, 2, 2),
+        point_width: int = 0,
     ) -> None:
         widths = as_counts("widths", widths)
         stages = len(widths) - 1
         super().__init__(
             SpUNetEncoder(
-                stem_channels(in_features, xyz_features),
+                stem_channels(in_features, xyz_features, point_width),
                 widths,
                 per_level("depths", depths, stages),
             ),
@@ -136,7 +138,8 @@ class SpUNet(VoxelModel):
             voxel_size=voxel_size,
             task=task,
             widths=widths,
+            point_width=point_width,
         )
-        for module in self.modules():
+        for module in (*self.encoder.modules(), *self.head.modules()):
             if isinstance(module, SubmanifoldConv | nn.Linear):
                 nn.init.normal_(module.weight, std=0.02)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from layerzoo.models.heads import classifier
+from layerzoo.models.point_branch import PointClassifier, PointEmbedding
 from layerzoo.nn import BatchNormAct, SparseTensor, VoxelGrid
 from layerzoo.nn._checks import check_like_weight
 from layerzoo.ops import Voxels, reduce_segments, voxelize
@@ -20,6 +21,7 @@ from layerzoo.ops._checks import (
     check_floats,
     check_indices,
     check_same_device,
+    wide_type,
 )
 from layerzoo.recording import records_arguments
 
@@ -46,15 +48,26 @@ class VoxelModel(nn.Module):
         voxel_size: float,
         task: str,
         widths: Sequence[int],
+        point_width: int = 0,
     ) -> None:
         super().__init__()
         check_choice("task", task, ("segmentation", "classification"))
         self.in_features, self.task, self.levels = in_features, task, len(widths)
         self.xyz_features = xyz_features
         self.voxel_size = as_positive("voxel_size", voxel_size)
-        self.encoder = encoder
-        head = decoder if task == "segmentation" else partial(CloudClassifier, widths[-1])
-        self.head = head(as_count("num_classes", num_classes, 1))
+        num_classes = as_count("num_classes", num_classes, 1)
+        seen = stem_channels(in_features, xyz_features)
+        self.embedding = PointEmbedding(seen, point_width) if point_width else None
+        self.encoder, segments = encoder, task == "segmentation"
+        self.head = (
+            decoder(point_width or num_classes)
+            if segments
+            else CloudClassifier(widths[-1], num_classes)
+        )
+        self.point_head = None
+        if segments and point_width:
+            embedded = stem_channels(in_features, xyz_features, point_width)
+            self.point_head = PointClassifier(embedded, point_width, num_classes)
 
     def forward(
         self, points: Tensor, features: Tensor | None = None, offsets: Tensor | None = None
@@ -63,6 +76,9 @@ class VoxelModel(nn.Module):
 
         A voxel has the features of its first point, and a point the logits of its voxel. A point
         that isn't finite lies in no voxel, and its logits are 0.
+
+        A model built with a `point_width` sees every point instead: a voxel has the mean of its
+        points' embeddings, which know their place in it, and each point gets logits of its own.
 
         Args:
             points: (P, 3) or (B, N, 3). They only decide the voxels, whose cells start at 0 in
@@ -80,9 +96,22 @@ class VoxelModel(nn.Module):
         elif offsets is None:
             offsets = torch.arange(2, device=points.device) * shape[0]
         voxels = self._voxelize(points, offsets)
-        first = SparseTensor(voxels.pool(features, "first"), VoxelGrid.of(voxels))
-        logits = self.head(self.encoder(first))
-        return voxels.unpool(logits).unflatten(0, shape) if self.task == "segmentation" else logits
+        if self.embedding is not None:
+            placed = voxels.index[:, None] >= 0
+            features = self.embedding(self._in_cells(points), features, placed)
+        pooled = voxels.pool(features, "first" if self.embedding is None else "mean")
+        output = self.head(self.encoder(SparseTensor(pooled, VoxelGrid.of(voxels))))
+        if self.task != "segmentation":
+            return output
+        output = voxels.unpool(output)
+        if self.point_head is not None:
+            output = self.point_head(features, output, placed)
+        return output.unflatten(0, shape)
+
+    def _in_cells(self, points: Tensor) -> Tensor:
+        """By the same division as `cells_from_zero`, so that no point changes its cell."""
+        points = points.to(wide_type(points.dtype))
+        return points / points.new_full((), self.voxel_size)
 
     def _voxelize(self, points: Tensor, offsets: Tensor) -> Voxels:
         cells = cells_from_zero(points, self.voxel_size, offsets)
@@ -133,8 +162,10 @@ class CloudClassifier(nn.Module):
         return self.output(reduce_segments(levels[-1].features, levels[-1].grid.offsets, "mean"))
 
 
-def stem_channels(in_features: int, xyz_features: Axes) -> int:
-    return len("xyz"[_columns(xyz_features)]) + as_count("in_features", in_features) or 3
+def stem_channels(in_features: int, xyz_features: Axes, point_width: int = 0) -> int:
+    seen = len("xyz"[_columns(xyz_features)]) + as_count("in_features", in_features) or 3
+    width = as_count("point_width", point_width)
+    return PointEmbedding.out_channels(seen, width) if width else seen
 
 
 def _columns(axes: Axes) -> slice:

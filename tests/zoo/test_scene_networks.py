@@ -61,8 +61,9 @@ def test_gradients_match_finite_differences(device, name):
 
 
 @names
-def test_training_repeats_from_a_seed_under_autocast(device, deterministic, name):
-    model = NARROW[name]().to(device)
+@pytest.mark.parametrize("point_width", [0, 8])
+def test_training_repeats_from_a_seed_under_autocast(device, deterministic, name, point_width):
+    model = NARROW[name](point_width=point_width).to(device)
     points, features, offsets = packed_batch([300, 1], device)
     runs = []
     for _ in range(2):
@@ -140,6 +141,7 @@ def test_bad_input_is_named():
     for network, options, message in [
         (SpUNet, {"depths": [2]}, "depths must hold 4 entries to fit widths"),
         (SpUNet, {"task": "reconstruction"}, "task must be one of"),
+        (SpUNet, {"point_width": -1}, "point_width must be"),
         (SpUNet, {"voxel_size": 0}, "voxel_size must be above 0"),
         (PointTransformerV3, {"head_channels": 18}, "head_channels must divide 32 channels"),
         (LitePT, {"head_channels": 4}, "head_channels must be a multiple of 6"),
@@ -174,3 +176,35 @@ def compare_on_rank(rank, store, device):
 @pytest.mark.slow
 def test_uneven_ranks_have_the_gradients_of_one(device, tmp_path):
     torch.multiprocessing.spawn(compare_on_rank, ((tmp_path / "store").as_uri(), device), nprocs=2)
+
+
+@names
+@pytest.mark.parametrize("task", ["segmentation", "classification"])
+def test_a_point_branch_treats_clouds_apart_and_points_in_any_order(device, name, task):
+    model = evaluating(name, device, task=task, point_width=6)
+    points, features, offsets = packed_batch([150, 0, 1, 40], device)
+    packed = model(points, features, offsets=offsets)
+    clouds = [(points[a:b].flip(0), features[a:b].flip(0)) for a, b in pairwise(offsets.tolist())]
+    assert_close(packed, torch.cat([model(*cloud).flip(0) for cloud in clouds]))
+
+
+def test_a_point_branch_tells_the_points_of_a_voxel_apart(device):
+    model = evaluating("spunet", device, point_width=16)
+    points = torch.tensor([[0.1, 0.1, 0.1], [0.1, 0.1, 0.4], [0.1, 0.1, 0.1]], device=device)
+    features = torch.tensor([[1, 0], [1, 0], [0, 1]], device=device).double()
+    first, higher, other = model(points, features)
+    assert not torch.allclose(first, higher) and not torch.allclose(first, other)
+    assert not torch.allclose(model(points[:1], features[:1])[0], first)
+    assert_close(model(points.double() + 2 * model.voxel_size, features)[0], first)
+
+
+def test_a_bad_point_changes_nothing_that_a_point_branch_learns(device):
+    model = NARROW["spunet"](point_width=6).to(device, torch.float64)
+    points, features, _ = packed_batch([100], device)
+    points[-1, 1] = features[-1, 0] = torch.nan
+    found, expected = model(points, features), model(points[:-1], features[:-1])
+    assert_close(found, torch.cat([expected, expected.new_zeros(1, 3)]))
+    weights = list(model.parameters())
+    gradients = [torch.autograd.grad(out.sin().sum(), weights) for out in (found, expected)]
+    assert_close(*gradients)
+    assert all(gradient.any() for gradient in gradients[0])
