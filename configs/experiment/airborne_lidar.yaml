@@ -1,9 +1,8 @@
 # @package _global_
-# A shallow LitePT for LAS or LAZ files: metres, ASPRS codes, about 25 points a square metre.
-# It is little tuned, and scores below lidar_segmentation.
+# A small SpUNet for LAS or LAZ files: metres, ASPRS codes, about 25 points a square metre.
 defaults:
   - override /data: scenes
-  - override /model: litept
+  - override /model: spunet
   - override /loss: cross_entropy_lovasz
   - override /scheduler: one_cycle
 
@@ -17,25 +16,33 @@ data:
     high_vegetation: [5]
     building: [6]
   features: [intensity, return_number, number_of_returns]
-  crop_size: 24.0
-  batch_size: 10
-  samples_per_epoch: 1000
-  point_dropout: 0.2
-  feature_noise: 0.1
-  num_workers: 4
+  crop_size: 16.0
+  batch_size: 6
+  samples_per_epoch: 1200
+  point_dropout: 0.5
+  feature_noise: 0.3
+  augment:
+    scale: [0.8, 1.2]
+    shift: 0.4 # so that the ground meets the voxels at any height
+  transforms:
+    - {_target_: layerzoo.data.Color, columns: [0], contrast: 0.0, shift: 0.0, noise: 0.03}
 model:
-  voxel_size: 0.1
-  depths: [1, 1, 2, 2, 1]
-  drop_path: 0.1
+  voxel_size: 0.4 # twice the points' spacing, so that a voxel has neighbours
+  point_width: 32 # grass and the ground below it share a voxel
+  widths: [32, 32, 48, 64, 64]
+  depths: [1, 1, 1, 1]
+  decoder_widths: [32, 32, 48, 64]
+  decoder_depths: [1, 1, 1, 1]
 optimizer:
-  lr: 0.003
-  weight_decay: 0.05
+  lr: 0.01
+  weight_decay: 0.2
 scheduler:
   pct_start: 0.05
   div_factor: 10.0
   final_div_factor: 100.0
 trainer:
-  max_epochs: 10
+  max_epochs: 15
+  gradient_clip_val: 1.0
   precision: auto
   tf32: true
   checkpoint_seconds: 60
