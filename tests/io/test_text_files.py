@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support.files import assert_same_cloud, read_bytes, read_refusal
 
@@ -21,6 +21,8 @@ def saved_text(draw):
     separator = draw(st.sampled_from([",", ", ", ";", "; ", "\t", " ", "   ", "|"]))
     decimal = "." if "," in separator else draw(st.sampled_from(".,"))
     has_header = draw(st.booleans())
+    # Without a header, a first column that only rises may be a time, and is refused.
+    assume(has_header or len(table) < 3 or (np.diff([row[0] for row in table]) < 0).any())
     order = draw(st.permutations(range(4))) if has_header else range(4)
     quote = draw(st.sampled_from(["", "", '"']))
     ending = draw(st.sampled_from(["", "", separator]))

@@ -71,7 +71,7 @@ def test_evaluate_and_predict_agree_on_packed_scenes(villages, tmp_path):
 def test_the_airborne_recipe_trains(tmp_path):
     root = write_villages(tmp_path / "data", train=1, test=1)
     data = f"data.root={root}", f"data.cache_dir={tmp_path / 'cache'}", "data.samples_per_epoch=8"
-    result = train(tmp_path / "run", "experiment=airborne_lidar", *data, *NARROW_MODELS["litept"])
+    result = train(tmp_path / "run", "experiment=airborne_lidar", *data, *NARROW_MODELS["spunet"])
     assert {"ground", "high_vegetation", "building"} <= result["test"]["iou"].keys()
 
 
