@@ -57,9 +57,17 @@ struct Site {
     return site;
   }
 
+  // A CPU gives groups of 2x2x2 blocks adjacent buckets, so that most searches hit its cache.
   LZ_INLINE uint32_t hash() const {
-    return mix_bits((cloud + at[0] * 0x632be5abu) * 0x27d4eb2fu + at[1] * 0x9e3779b1u +
-                    at[2] * 0x165667b1u + at[3] * 0x7feb352du);
+#ifdef __CUDA_ARCH__
+    constexpr int kBit = 0;
+#else
+    constexpr int kBit = 1;
+#endif
+    const uint32_t group =
+        mix_bits((cloud + at[0] * 0x632be5abu) * 0x27d4eb2fu + (at[1] >> kBit) * 0x9e3779b1u +
+                 (at[2] >> kBit) * 0x165667b1u + (at[3] >> kBit) * 0x7feb352du);
+    return group ^ ((at[1] & kBit) << 2 | (at[2] & kBit) << 1 | (at[3] & kBit));
   }
 
   LZ_INLINE bool holds(const VoxelSearch& search, int row) const {
