@@ -218,6 +218,9 @@ void correlate_on_tensor_cores(const WeightGradient& job, Generation generation,
       }
       return correlate_with<HopperEngine<T, 128, 256, true, 4, 1, 1>>(job, runtime);
     }
+  } else if (generation == kHopper && !is_narrow &&
+             round_up(job.in_channels, 256) == round_up(job.in_channels, 128)) {
+    return correlate_with<WarpEngine<T, 256, 128, true, false, 4, 4>>(job, runtime);
   }
   if (is_narrow || generation == kTuring) {
     return correlate_with<WarpEngine<T, 64, 64, true, false, 3>>(job, runtime);

@@ -9,14 +9,16 @@
 
 namespace layerzoo {
 
-template <typename T, int kRows, int kColumns, bool kAcross, bool kExact, int kStages = 2>
-struct WarpEngine : Tile<T, kRows, kColumns, kRows*(kColumns > 32 ? 2 : 1), kStages, 0> {
+template <typename T, int kRows, int kColumns, bool kAcross, bool kExact, int kStages = 2,
+          int kStrips_ = 2>
+struct WarpEngine : Tile<T, kRows, kColumns, kRows*(kColumns > 32 ? 4 : 2) / kStrips_, kStages, 0> {
   using W = Wide<T>;
-  static constexpr int kStrips = 2, kWarpColumns = kColumns > 32 ? kColumns / 2 : kColumns;
-  static constexpr int kBlocksPerCore = kRows == 64 ? 4 : 2;
+  static constexpr int kStrips = kStrips_, kWarpColumns = kColumns > 32 ? kColumns / 2 : kColumns;
+  static constexpr int kBlocksPerCore = 256 / kRows;
 
   // Code for a card holds only the engines that it runs. Hopper's own can't read TF32 across.
   static constexpr __device__ bool is_built() {
+    if (kRows > 128) return LZ_GENERATION == kHopper;  // others have too little shared memory
     if (kExact) return sizeof(T) > 2 || LZ_GENERATION == kTuring;
     if (LZ_GENERATION == kTuring) return std::is_same_v<T, Half> && kColumns <= 64;
     return LZ_GENERATION == kAmpere || (kAcross && sizeof(T) == 4);
@@ -25,9 +27,9 @@ struct WarpEngine : Tile<T, kRows, kColumns, kRows*(kColumns > 32 ? 2 : 1), kSta
   W sums[kStrips][kWarpColumns / 2] = {};
 
   static __device__ int first_row(int strip) {
-    return threadIdx.x % kRows / kWarp * 32 + 16 * strip;
+    return threadIdx.x % kColumnThreads / kWarp * (16 * kStrips) + 16 * strip;
   }
-  static __device__ int first_column() { return threadIdx.x / kRows * kWarpColumns; }
+  static __device__ int first_column() { return threadIdx.x / kColumnThreads * kWarpColumns; }
 
   template <typename Refill>
   __device__ __forceinline__ void multiply(const Piece* stage, const Refill& refill) {
@@ -49,6 +51,8 @@ struct WarpEngine : Tile<T, kRows, kColumns, kRows*(kColumns > 32 ? 2 : 1), kSta
   __device__ void finish() {}
 
  private:
+  static constexpr int kColumnThreads = 2 * kRows / kStrips;  // that have the same columns
+
   // Pointers take as much of a warp's place as they can, so that the rest folds into constants.
   static constexpr bool kSharesPanel = kAcross && kDepth<T> > 32;
   static __device__ int own_row() { return kSharesPanel ? first_row(0) : 0; }
