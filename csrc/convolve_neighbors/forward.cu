@@ -1,6 +1,7 @@
 // A block owns a tile of the result, and sums over only those slots that one of its rows fills. The
 // pieces of those slots' channels form one sequence, so a stage is full for any number of channels.
-// Nothing is summed with atomics, so results repeat.
+// Where tiles are too few to fill the card, several blocks share the slots of each. Nothing is
+// summed with atomics, so results repeat.
 #include "convolve_neighbors/convolve_neighbors.h"
 #include "tile_product/hopper_engine.cuh"
 #include "tile_product/warp_engine.cuh"
@@ -24,6 +25,10 @@ struct Tiling {
   double negative_slope;
   bool has_whole_runs;
   void* out;
+  int splits;       // the blocks of each tile
+  int split_tiles;  // the number of tiles, or 0 if each has one block
+  float* partials;  // (split_tiles, splits, a tile's sums)
+  int* arrivals;    // (split_tiles,)
 };
 
 // Tensor cores give a thread two columns in every eight. With the weights' columns shuffled so,
@@ -40,6 +45,7 @@ __global__ void pack_weights(const Convolution job, const Tiling tiling) {
   if (W* folded = static_cast<W*>(tiling.scale_shift); folded && i < columns) {
     job.epilogue.fold(min(i, job.out_channels - 1), folded[i], folded[columns + i]);
   }
+  if (i < tiling.split_tiles) tiling.arrivals[i] = 0;
   const int64_t per_slot = int64_t{columns} * pieces;
   if (i >= job.slots * per_slot) return;
   const int64_t slot = i / per_slot, place = i - slot * per_slot;
@@ -155,7 +161,37 @@ __device__ __forceinline__ void write_tile(const Engine& engine, const Tiling& t
   }
 }
 
+// True in the last of a tile's blocks to arrive, which then has all their sums, added in order.
 template <typename Engine>
+__device__ __forceinline__ bool join_parts(Engine& engine, const Tiling& tiling, int tile, int part,
+                                           int parts) {
+  constexpr int kPerStrip = Engine::kWarpColumns / 2, kSums = Engine::kStrips * kPerStrip;
+  constexpr int kTileSums = kSums * Engine::kThreads;
+  const auto sum = [&](int i) -> float& { return engine.sums[i / kPerStrip][i % kPerStrip]; };
+  float* partials = tiling.partials + tile * tiling.splits * kTileSums + 4 * threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < kSums; i += 4) {
+    store_pack<4>(partials + part * kTileSums + i * Engine::kThreads,
+                  {sum(i), sum(i + 1), sum(i + 2), sum(i + 3)});
+  }
+  __threadfence();
+  __syncthreads();
+  const bool is_last = threadIdx.x == 0 && atomicAdd(tiling.arrivals + tile, 1) == parts - 1;
+  if (!__syncthreads_or(is_last)) return false;
+  __threadfence();
+#pragma unroll 1
+  for (int other = 0; other < parts; ++other, partials += kTileSums) {
+#pragma unroll
+    for (int i = 0; i < kSums; i += 4) {
+      const Pack<float, 4> terms = load_pack<4>(partials + i * Engine::kThreads);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sum(i + j) = (other > 0 ? sum(i + j) : 0) + terms[j];
+    }
+  }
+  return true;
+}
+
+template <typename Engine, bool kSplits>
 __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
     convolve_tiles(const Tiling tiling) {
   if constexpr (Engine::is_built()) {
@@ -167,8 +203,9 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
 
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
     const int column_tiles = tiling.columns / Engine::kColumns;
-    const int first_column = blockIdx.x % column_tiles * Engine::kColumns;
-    const unsigned position = blockIdx.x / column_tiles * Engine::kRows + warp * kWarpRows + lane;
+    const unsigned splits = kSplits ? tiling.splits : 1, tile = blockIdx.x / splits;
+    const int part = blockIdx.x % splits, first_column = tile % column_tiles * Engine::kColumns;
+    const unsigned position = tile / column_tiles * Engine::kRows + warp * kWarpRows + lane;
     int own_row = -1;
     if (lane < kWarpRows) {
       if (position < tiling.rows) own_row = tiling.order ? tiling.order[position] : position;
@@ -181,7 +218,7 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
     Engine engine;
     int* own_entries = entries + warp * kWarpRows * kGroupSlots + lane;
     bool follows_links = false;
-    int first_slot = 0;
+    int first_slot = 0, parts = 1;
     do {
       const bool has_slot = lane < kGroupSlots && first_slot + lane < tiling.slots;
       const int* table = (follows_links ? tiling.links : tiling.index) + first_slot + lane;
@@ -203,6 +240,11 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
       __syncthreads();
 #pragma unroll
       for (int other = 0; other < kWarps; ++other) filled |= filled_by_warp[other];
+      if constexpr (kSplits) {  // A tile with few filled slots leaves some of its blocks idle.
+        parts = (max(__popc(filled), 1) * splits - 1) / tiling.slots + 1;
+        if (part >= parts) return;
+        filled &= __ballot_sync(kAllLanes, __popc(filled & ((1u << lane) - 1)) % parts == part);
+      }
       if (tiling.features.pieces > 0) {
         sum_slots(engine, tiling, stages, entries, filled, first_slot, first_column);
       }
@@ -210,21 +252,30 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kBlocksPerCore)
       first_slot += follows_links ? 0 : kGroupSlots;
       if (first_slot < tiling.slots) __syncthreads();
     } while (first_slot < tiling.slots);
+    if constexpr (kSplits) {
+      if (parts > 1 && !join_parts(engine, tiling, tile, part, parts)) return;
+    }
     write_tile(engine, tiling, rows, first_column);
   } else {
     __trap();
   }
 }
 
-template <typename Engine>
-void convolve_with(const Convolution& job, CudaRuntime& runtime) {
+template <typename Engine, bool kSplits = false>
+void convolve_with(const Convolution& job, CudaRuntime& runtime, int splits = 1) {
   using T = typename Engine::T;
   const Epilogue& epilogue = job.epilogue;
   const PieceRows features =
       PieceRows::of(job.features, job.dtype, job.sources, job.in_channels, runtime);
   const int64_t columns = round_up(job.out_channels, Engine::kColumns);
   const int64_t weight_pieces = job.slots * columns * features.pieces;
-  Piece* weights = runtime.scratch<Piece>(weight_pieces + columns);  // and a scale and a shift each
+  const int64_t tiles = ceil_div(job.rows, Engine::kRows) * (columns / Engine::kColumns);
+  const int64_t split_tiles = kSplits ? tiles : 0;
+  const int64_t sums = split_tiles * splits * Engine::kRows * Engine::kColumns;
+  // A scale and a shift take at most a piece.
+  Piece* weights =
+      runtime.scratch<Piece>(weight_pieces + columns + ceil_div(sums + split_tiles, 4));
+  float* partials = reinterpret_cast<float*>(weights + weight_pieces + columns);
   const bool is_plain = !epilogue.bias.data && !epilogue.variance.data && !epilogue.residual;
   const Tiling tiling = {
       .rows = static_cast<int>(job.rows),
@@ -241,13 +292,32 @@ void convolve_with(const Convolution& job, CudaRuntime& runtime) {
       .residual = epilogue.residual,
       .negative_slope = epilogue.negative_slope,
       .has_whole_runs = job.out_channels % kRun == 0 && is_aligned(epilogue.residual, 16),
-      .out = job.out};
-  launch(pack_weights<T>, thread_per_item(std::max(weight_pieces, columns), 128), runtime, job,
-         tiling);
+      .out = job.out,
+      .splits = splits,
+      .split_tiles = static_cast<int>(split_tiles),
+      .partials = partials,
+      .arrivals = reinterpret_cast<int*>(partials + sums)};
+  launch(pack_weights<T>, thread_per_item(std::max({weight_pieces, columns, split_tiles}), 128),
+         runtime, job, tiling);
   const size_t bytes = Engine::kStages * Engine::kStagePieces * sizeof(Piece) +
                        (Engine::kRows * (kGroupSlots + 1) + Engine::kThreads / kWarp) * sizeof(int);
-  const int64_t tiles = ceil_div(job.rows, Engine::kRows) * (columns / Engine::kColumns);
-  launch(convolve_tiles<Engine>, {tiles, Engine::kThreads, bytes}, runtime, tiling);
+  launch(convolve_tiles<Engine, kSplits>, {tiles * splits, Engine::kThreads, bytes}, runtime,
+         tiling);
+}
+
+// Just enough blocks to fill the card, if each still has a long sum: more cost more to join than
+// they save. Only what takes one pass over the table can be split.
+template <typename Engine>
+void convolve_in_splits(const Convolution& job, CudaRuntime& runtime) {
+  constexpr int64_t kLeastSteps = 16, kMostSplits = 6;
+  const int64_t tiles =
+      ceil_div(job.rows, Engine::kRows) * ceil_div(job.out_channels, Engine::kColumns);
+  const int64_t steps = job.slots * job.in_channels / kDepth<typename Engine::T>;
+  const int64_t wanted = ceil_div(multiprocessors() * Engine::kBlocksPerCore, tiles);
+  const int splits = std::min({wanted, steps / kLeastSteps, job.slots, kMostSplits});
+  if (splits < 2 || job.links || job.slots > kGroupSlots)
+    return convolve_with<Engine>(job, runtime);
+  convolve_with<Engine, true>(job, runtime, splits);
 }
 
 // The fastest of those tried on an H200, for 380,000 rows with 3 and with 12 of 27 slots filled.
@@ -263,7 +333,7 @@ void convolve_on_hopper(const Convolution& job, CudaRuntime& runtime) {
   // The widest tiles pay only where they waste no columns and leave no multiprocessor idle.
   if (round_up(channels, 256) > round_up(channels, 128) ||
       ceil_div(job.rows, 128) * ceil_div(channels, 256) < multiprocessors()) {
-    return convolve_with<HopperEngine<T, 128, 128, false, 3, 0, 2>>(job, runtime);
+    return convolve_in_splits<HopperEngine<T, 128, 128, false, 3, 0, 2>>(job, runtime);
   }
   convolve_with<HopperEngine<T, 128, 256, false, 4, 1, 1>>(job, runtime);
 }

@@ -12,9 +12,9 @@ from layerzoo.ops._transforms import is_transformed
 from layerzoo.reference import convolve as reference
 
 _MASK_SLOTS = 32  # rows are ordered by a 32-bit mask of their filled slots
-# On an H100, fewer rows of 27 slots all run at once, so the fullest tile sets the time in any
-# order. With fewer slots, it takes more rows to repay the sort.
-_ENTRIES_WORTH_ORDERING = 16_384 * 27
+# Smaller tables don't repay the sort on an H100. Those of a stride, with up to 8 slots, serve one
+# or two layers, and must be twice as large.
+_ENTRIES_WORTH_ORDERING = 8192 * 27
 
 
 class Prepared(NamedTuple):
@@ -107,7 +107,8 @@ def _outlives_this_call(rows: Tensor) -> bool:
 def order_rows(rows: Tensor) -> Tensor | None:
     if not rows.is_cuda or not 1 < rows.shape[1] <= _MASK_SLOTS:
         return None
-    if not torch.compiler.is_compiling() and rows.numel() < _ENTRIES_WORTH_ORDERING:
+    least = _ENTRIES_WORTH_ORDERING * (1 if rows.shape[1] > 8 else 2)
+    if not torch.compiler.is_compiling() and rows.numel() < least:
         return None
     return _order(rows)
 

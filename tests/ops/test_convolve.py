@@ -117,6 +117,17 @@ def test_every_tile_shape_is_exact(dtype, channels, rows):
     assert_exact(random_table(rows, 9, rows + 11), rows + 11, channels, dtype, "cuda")
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("slots", "channels"), [(27, (128, 128)), (27, (250, 250)), (2, (2048, 128))], ids=str
+)
+def test_blocks_that_share_a_tile_are_exact(dtype, slots, channels):
+    """Rows run from empty to full, so that tiles use from one to all of their blocks."""
+    index = torch.stack([torch.randperm(900) for _ in range(slots)], 1)
+    index = index.where(torch.arange(slots) < torch.linspace(-slots / 2, slots, 900)[:, None], -1)
+    assert_exact(index, 900, channels, dtype, "cuda")
+
+
 def test_many_rows_are_split_and_summed(device):
     assert_exact(random_table(9000, 3, 5000), 5000, (7, 81), torch.float32, device)
 
