@@ -13,23 +13,21 @@ namespace {
 using Numbers = std::vector<double>;
 
 template <typename Body>
-auto with_layer(int64_t kind, Pass& pass, const Tensors& inputs, const Numbers& options,
-                const Body& body) {
-  if (kind == 0) return body(Mlp(pass, inputs, options));
-  if (kind == 1) return body(EdgeConv(pass, inputs, options));
-  if (kind == 2) return body(NeighborConv(pass, inputs, options));
-  return body(SetAbstraction(pass, inputs, options));
+auto with_layer(int64_t kind, Pass& pass, const Numbers& options, const Body& body) {
+  if (kind == 0) return body(Mlp(pass, options));
+  if (kind == 1) return body(EdgeConv(pass, options));
+  if (kind == 2) return body(NeighborConv(pass, options));
+  return body(SetAbstraction(pass, options));
 }
 
 // The result as `result_type`, then the tape if it is to be kept.
 Tensors forward(int64_t kind, Tensors inputs, Tensors parameters, Tensors buffers, Numbers settings,
                 Numbers options, ScalarType type, ScalarType result_type, bool keeps_tape) {
-  Pass pass(inputs.at(0), type, {parameters, buffers, settings});
-  const Tensor result =
-      with_layer(kind, pass, inputs, options, [](auto layer) { return layer.forward(); });
-  Tensors results = {pass.cast(result, result_type)};
+  Pass pass({inputs, parameters, buffers, settings}, type, keeps_tape);
+  const Array result = with_layer(kind, pass, options, [](auto layer) { return layer.forward(); });
+  Tensors results = keeps_tape ? pack_tape(pass.tape) : Tensors();
+  results.insert(results.begin(), pass.cast(result, result_type, Use::kResult).tensor());
   pass.make_copies();
-  if (keeps_tape) results.insert(results.end(), pass.tape.begin(), pass.tape.end());
   return results;
 }
 
@@ -37,11 +35,14 @@ Tensors forward(int64_t kind, Tensors inputs, Tensors parameters, Tensors buffer
 Tensors backward(int64_t kind, Tensors inputs, Tensors parameters, Tensors buffers,
                  Numbers settings, Numbers options, ScalarType type, Tensors tape, Tensor grad,
                  bool needs_input, bool needs_weights) {
-  Pass pass(grad, type, {parameters, buffers, settings}, std::move(tape));
+  Pass pass({inputs, parameters, buffers, settings}, type, false);
+  Arrays owners;
+  for (size_t i = 0; i + 1 < tape.size(); ++i) owners.push_back(pass.dense(tape[i]));
+  pass.tape = unpack_tape(owners, tape.at(owners.size()));
   pass.needs_weights = needs_weights;
-  const Tensor upstream = pass.cast(pass.dense(grad));
+  const Array upstream = pass.cast(pass.dense(grad));
   pass.make_copies();
-  return pass.finish(with_layer(kind, pass, inputs, options,
+  return pass.finish(with_layer(kind, pass, options,
                                 [&](auto layer) { return layer.backward(upstream, needs_input); }));
 }
 

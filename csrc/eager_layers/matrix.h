@@ -1,25 +1,30 @@
-// Two-dimensional views of tensors, and their products, which torch computes.
+// Two-dimensional views of arrays, and calls of torch's ops on them.
 #pragma once
 
-#include "common/torch.h"
+#include "arena/arena.h"
 
 namespace layerzoo::eager_layers {
 inline namespace LZ_DEVICE {
 
+inline DType float_type(ScalarType type) {
+  if (type == ScalarType::Half) return DType::kFloat16;
+  if (type == ScalarType::BFloat16) return DType::kBFloat16;
+  if (type == ScalarType::Float) return DType::kFloat32;
+  require(type == ScalarType::Double, "float16, bfloat16, float32 or float64 values");
+  return DType::kFloat64;
+}
+
 struct Matrix {
-  Tensor owner;
+  Array array;
   int64_t rows, columns, stride, column_stride = 1, start = 0;
 
-  // Of a contiguous tensor, whose leading dimensions are the rows.
-  Matrix(const Tensor& tensor) : Matrix(tensor, tensor.size(tensor.dim() - 1)) {}
-  Matrix(const Tensor& tensor, int64_t columns)
-      : owner(tensor), rows(tensor.numel() / columns), columns(columns), stride(columns) {}
+  // The leading dimensions are the rows.
+  Matrix(const Array& array) : Matrix(array, array.sizes.back()) {}
+  Matrix(const Array& array, int64_t columns)
+      : array(array), rows(array.count() / columns), columns(columns), stride(columns) {}
 
-  DType dtype() const { return dtype_of(owner); }
-  void* data() const {
-    return const_cast<char*>(static_cast<const char*>(owner.const_data_ptr())) +
-           start * size_of(dtype());
-  }
+  DType dtype() const { return float_type(array.type); }
+  void* data() const { return array.data<char>() + start * size_of(dtype()); }
 
   Matrix transposed() const {
     Matrix other = *this;
@@ -37,15 +42,37 @@ struct Matrix {
     part.start += first * column_stride, part.columns = count;
     return part;
   }
-
-  Tensor as_tensor() const {
-    const int64_t sizes[] = {rows, columns}, strides[] = {stride, column_stride};
-    AtenTensorHandle view;
-    TORCH_ERROR_CODE_CHECK(
-        aoti_torch__reinterpret_tensor(owner.get(), 2, sizes, strides, start, &view));
-    return Tensor(view);
+  // Of a single row.
+  Matrix repeated(int64_t count) const {
+    Matrix all = *this;
+    all.stride = 0, all.rows = count;
+    return all;
   }
 };
+
+// A tensor for one of torch's ops, which doesn't keep the memory alive.
+inline Tensor borrow(const Array& array, void* data, const Sizes& sizes, const Sizes& strides) {
+  int32_t device;
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(array.owner.get(), &device));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
+      data, sizes.size(), sizes.data(), strides.data(), 0, type_code(array.type), device,
+      array.owner.get_device_index(), &handle));
+  return Tensor(handle);
+}
+
+inline Tensor borrow(const Array& array) {
+  Sizes strides(array.sizes.size(), 1);
+  for (size_t axis = strides.size(); axis-- > 1;) {
+    strides[axis - 1] = strides[axis] * array.sizes[axis];
+  }
+  return borrow(array, array.data(), array.sizes, strides);
+}
+
+inline Tensor borrow(const Matrix& matrix) {
+  return borrow(matrix.array, matrix.data(), {matrix.rows, matrix.columns},
+                {matrix.stride, matrix.column_stride});
+}
 
 // Calls one of torch's ops that returns `kResults` tensors.
 template <size_t kResults = 1, typename... Arguments>
@@ -57,10 +84,6 @@ std::vector<Tensor> call_torch(const char* name, const char* overload,
   std::vector<Tensor> results;
   for (size_t i = 0; i < kResults; ++i) results.push_back(detail::to<Tensor>(stack[i]));
   return results;
-}
-
-inline void multiply(const Matrix& left, const Matrix& right, const Matrix& product) {
-  call_torch("aten::mm", "out", left.as_tensor(), right.as_tensor(), product.as_tensor());
 }
 
 }  // namespace LZ_DEVICE

@@ -5,7 +5,13 @@ import copy
 import pytest
 import torch
 from support.plain_layers import as_plain
-from support.twins import assert_matches_twin, assert_near, run, unsettle, with_exact_products
+from support.twins import (
+    assert_matches_twin,
+    assert_near,
+    run,
+    unsettle,
+    with_exact_products,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerzoo import nn, ops
@@ -100,9 +106,9 @@ def test_edge_conv_by_hand(device):
 def test_edge_conv_saves_nothing_per_edge_and_channel(device):
     inputs = graph(device, channels=32, k=32)
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()), lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes), lambda x: x):
         nn.EdgeConv(32, 32, 32).to(device)(*inputs)
-    assert max(saved) <= 2 * inputs[1].numel()
+    assert max(saved) <= 2 * inputs[1].nbytes
 
 
 def test_edge_conv_without_any_edge(device):
