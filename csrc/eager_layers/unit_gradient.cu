@@ -5,6 +5,7 @@
 
 #include "eager_layers/kernels.h"
 #include "eager_layers/unit_gradient.h"
+#include "fused_layers/architecture.cuh"
 #include "fused_layers/tensor_cores.cuh"
 #include "norm_steps/step.h"
 
@@ -213,9 +214,7 @@ bool has_unit_gradient(const UnitGradient& sizes) {
   if (size_of(sizes.dtype) != 2 || !(in == 32 || in == 64 || in == 128)) return false;
   if (sizes.rows == 0 || (sizes.out != in && sizes.out != 2 * in)) return false;
   if (size != 1 && size != 16 && size != 32 && size != 64) return false;
-  cudaFuncAttributes built;  // code for an older GPU may be running on this one
-  check_cuda(cudaFuncGetAttributes(&built, differentiate_unit<BFloat16, 32, 32>));
-  return built.ptxVersion >= 80 && shared_bytes(sizes) <= max_shared_bytes();
+  return running_architecture() >= 80 && shared_bytes(sizes) <= max_shared_bytes();
 }
 
 void unit_gradient(const UnitGradient& in, CudaRuntime& runtime) {

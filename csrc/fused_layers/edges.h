@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/errors.h"
-#include "fused_layers/fused_layers.h"
+#include "fused_layers/cached_edges.h"
 #include "norm_steps/step.h"
 
 namespace layerzoo::batch_norm {
@@ -46,19 +46,31 @@ struct EdgeMoments : LoopStep<T, V, 3, 4> {
       break;
     }
     const auto u = load<T, V>(y.uv, 2 * neighbor * y.channels + channel);
-    const auto v = load<T, V>(y.uv, (2 * point + 1) * y.channels + channel);
+    const auto v = own_term(point, channel);
     Lanes<W, V> edge;
     LZ_EACH(i, V) edge[i] = u[i] + v[i];
     return {edge, weight, channel};
   }
 
+  LZ_INLINE const T* cloud_of(int64_t point) const {
+    return static_cast<const T*>(y.uv) + per_cloud.quotient(point) * y.points * 2 * y.channels;
+  }
+  LZ_INLINE Stored<T, V> own_term(int64_t point, int64_t channel) const {
+    return load<T, V>(y.uv, (2 * point + 1) * y.channels + channel);
+  }
+  LZ_INLINE Lanes<W, V> pivot_for_neighbors(const Pooling<W, V>& pooling,
+                                            const Stored<T, V>& v) const {
+    Lanes<W, V> pivot;
+    LZ_EACH(i, V) pivot[i] = pooling.pivot[i] - v[i];
+    return pivot;
+  }
+
   LZ_INLINE void finish(const Pooling<W, V>& pooling, Nothing, int64_t point, int64_t channel,
                         Sums<W, V, 3>& sums) const {
     const int64_t stride = 2 * y.channels;
-    const T* cloud = static_cast<const T*>(y.uv) + per_cloud.quotient(point) * y.points * stride;
-    const auto v = load<T, V>(y.uv, point * stride + y.channels + channel);
-    Lanes<W, V> pivot;  // for u alone
-    LZ_EACH(i, V) pivot[i] = pooling.pivot[i] - v[i];
+    const T* cloud = cloud_of(point);
+    const auto v = own_term(point, channel);
+    const Lanes<W, V> pivot = pivot_for_neighbors(pooling, v);
 
     GroupScan<W, V> scan;
     const int slots = y.slots;
@@ -82,8 +94,13 @@ struct EdgeMoments : LoopStep<T, V, 3, 4> {
       }
     }
     checked_index(stray, y.points);
-    scan.close(sums);
+    summarize(pooling, scan, v, point, channel, sums);
+  }
 
+  LZ_INLINE void summarize(const Pooling<W, V>& pooling, GroupScan<W, V>& scan,
+                           const Stored<T, V>& v, int64_t point, int64_t channel,
+                           Sums<W, V, 3>& sums) const {
+    scan.close(sums);
     Lanes<W, V> best = {}, mean = {};
     if (scan.count > 0) {
       const W share = W{1} / scan.count;
@@ -125,6 +142,10 @@ struct OwnGradient : Step<T, V, 0, 2> {
   }
   LZ_INLINE void finish(const Gradient<W, V>& gradient, const Fetched& row, int64_t point,
                         int64_t channel, Sums<W, V, 0>&) const {
+    store<T, V>(gated, point * channels + channel, write_own(gradient, row, point, channel));
+  }
+  LZ_INLINE Lanes<W, V> write_own(const Gradient<W, V>& gradient, const Fetched& row, int64_t point,
+                                  int64_t channel) const {
     Lanes<W, V> before = {}, of_v = {};
     if (row.degree > 0) {
       LZ_EACH(i, V) {
@@ -133,8 +154,8 @@ struct OwnGradient : Step<T, V, 0, 2> {
                   row.degree * (gradient.per_y[i] * row.mean[i] + gradient.constant[i]);
       }
     }
-    store<T, V>(gated, point * channels + channel, before);
     store<T, V>(grad_uv, (2 * point + 1) * channels + channel, of_v);
+    return before;
   }
 };
 
@@ -197,6 +218,9 @@ struct NeighborGradient : LoopStep<T, V, 0, 4> {
 template <typename Runtime>
 void EdgeSteps<Runtime>::moments(const Edges& y, const void* weight, const Moments& moments,
                                  const EdgeSummary& summary, Runtime& runtime) {
+  if constexpr (std::is_same_v<Runtime, CudaRuntime>) {
+    if (has_cached_moments(y)) return cached_moments(y, weight, moments, summary, runtime);
+  }
   with_lanes(y.dtype, y.channels, [&]<typename T, int V>() {
     sweep(EdgeMoments<T, V>{{}, y, Divisor(y.points), weight, moments, summary},
           Extent{y.clouds * y.points, y.channels, y.slots}, runtime,
@@ -208,6 +232,11 @@ template <typename Runtime>
 void EdgeSteps<Runtime>::backward(const Edges& y, const EdgeSummary& summary, const Norm& norm,
                                   const void* grad, const NormSums& sums, const int64_t* order,
                                   void* grad_uv, Runtime& runtime) {
+  if constexpr (std::is_same_v<Runtime, CudaRuntime>) {
+    if (!order && has_cached_backward(y)) {
+      return cached_backward(y, summary, norm, grad, sums, grad_uv, runtime);
+    }
+  }
   const int64_t points = y.clouds * y.points;
   const ReversedGraph graph = reverse(y, order, runtime);
   with_lanes(y.dtype, y.channels, [&]<typename T, int V>() {

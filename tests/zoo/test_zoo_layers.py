@@ -70,6 +70,40 @@ def test_edge_conv_matches_its_twin(device, dtype, training, width):
     assert_matches_twin(layer, points, features, index)
 
 
+@modes
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("points,k,width", [(75, 7, 64), (333, 20, 192), (2100, 3, 128)])
+def test_edge_conv_on_whole_cache_lines(device, dtype, training, points, k, width):
+    """A GPU has other kernels for these. Only the first line has a norm weight of 0."""
+    layer = prepared(nn.EdgeConv(6, width, k), device, dtype, training)
+    points, features, index = graph(device, dtype, points=points, k=k)
+    index[1, 1:40, 1] = 17
+    if dtype.itemsize == 2:
+        features = with_exact_products(layer, features)
+    assert_matches_twin(layer, points, features, index)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_edge_conv_passes_nan_on_to_the_points_that_read_it(device, dtype):
+    layer = nn.EdgeConv(6, 64, 7).to(device, dtype).eval()
+    points, features, index = graph(device, dtype)
+    features[1, 5] = torch.nan
+    reads = (index[1] == 5).any(dim=1)
+    reads[5] = True
+    found = layer(points, features, index).isnan()
+    assert not found[0].any()
+    assert torch.equal(found[1], reads.unsqueeze(1).expand(-1, 64))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_edge_conv_keeps_a_point_without_edges_out_of_its_statistics(device, dtype):
+    layer = nn.EdgeConv(6, 64, 7).to(device, dtype)
+    points, features, index = graph(device, dtype)
+    index = index.masked_fill(index == 0, -1)
+    features[0, 0] = torch.nan
+    assert layer(points, features, index).isfinite().all()
+
+
 @pytest.mark.parametrize("points,k,empty", [(300, 300, 0.5), (40, 1, 0), (2, 2, 0)])
 def test_edge_conv_on_unusual_graphs(device, points, k, empty):
     points, features, index = graph(device, torch.float64, points=points, k=k, empty=empty)
