@@ -1,7 +1,7 @@
 // Units one after another. The last may pool.
 #pragma once
 
-#include "eager_layers/units.h"
+#include "eager_layers/pooled_unit.h"
 
 namespace layerzoo::eager_layers {
 inline namespace LZ_DEVICE {

@@ -26,6 +26,7 @@ struct Unit {
   Running running;
   double dropout;
   Optional cast_weight;
+  bool has_norm_gradients = false;  // from the backward pass of the next unit
 
   int64_t channels() const { return weight.rows; }
 };

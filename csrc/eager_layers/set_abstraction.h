@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "eager_layers/ball_gradient.h"
-#include "eager_layers/units.h"
+#include "eager_layers/pooled_unit.h"
 #include "scatter/scatter.h"
 
 namespace layerzoo::eager_layers {
@@ -24,6 +24,7 @@ struct SetAbstraction {
   const size_t last;
   const int64_t clouds, points, in;
   const Sizes groups;  // B, M, K
+  PooledUnit pooled;
 
   SetAbstraction(Pass& pass, const std::vector<double>& options)
       : pass(pass),
@@ -36,10 +37,12 @@ struct SetAbstraction {
         clouds(inputs.at(kPoints).sizes.at(0)),
         points(inputs[kPoints].sizes.at(1)),
         in(inputs[kFeatures].sizes.at(2)),
-        groups(has_balls ? inputs[kFound].sizes : Sizes{clouds, 1, points}) {
+        groups(has_balls ? inputs[kFound].sizes : Sizes{clouds, 1, points}),
+        pooled(pass, pass.units.at(last), groups, false) {
     require(last > 0 && first.weight.columns == 3 + in, "a first weight for offsets and features");
     require(!has_skip || skip().channels() == pass.units[last].channels(),
             "a skip as wide as the last linear map");
+    if (last > 1) pooled.offer(pass.units[last - 1]);
   }
 
   Array forward() {
@@ -65,27 +68,29 @@ struct SetAbstraction {
     if (first.of_batch) Steps::moments(y, new_moments(pass, first), pass.runtime);
     Array hidden = pass.empty({clouds, groups[1], groups[2], first.channels()});
     Steps::apply(y, first.norm, hidden.data(), pass.runtime);
-    for (size_t i = 1; i < last; ++i)
-      hidden = unit_forward(pass, pass.units[i], hidden, Use::kInside);
-    if (!has_skip) return pooled().forward(hidden);
+    for (size_t i = 1; i < last; ++i) {
+      hidden = measured_linear(pass, pass.units[i], hidden);
+      if (i + 1 < last || !pooled.has_taken_over()) hidden = activate(pass, pass.units[i], hidden);
+    }
+    if (!has_skip) return pooled.forward(hidden);
 
     const Array own = pass.empty({clouds, groups[1], in});
     Run::take(chosen(), features->data(), own.data(), pass.runtime);
     const Array skipped = linear(pass, skip(), own);
-    return pooled().forward(hidden, skipped, skip().norm.slope);
+    return pooled.forward(hidden, skipped, skip().norm.slope);
   }
 
   Optional backward(const Array& grad, bool needs_features) {
     Optional of_own, of_hidden;
     if (has_skip) {
       const Array of_skipped = pass.empty(grad.sizes);
-      of_hidden = pooled().backward(grad, Use::kInside, of_skipped, skip().norm.slope);
+      of_hidden = pooled.backward(grad, Use::kInside, of_skipped, skip().norm.slope);
       if (std::exchange(skip().bias, {})) {
         pass.copy(pass.gradient(skip().place + 1), pass.gradient(last_bias_place()));
       }
       of_own = linear_backward(pass, skip(), of_skipped, needs_features ? Use::kInside : Need());
     } else {
-      of_hidden = pooled().backward(grad, Use::kInside);
+      of_hidden = pooled.backward(grad, Use::kInside);
     }
     for (size_t i = last; --i > 0;)
       of_hidden = unit_backward(pass, pass.units[i], *of_hidden, Use::kInside);
@@ -164,7 +169,6 @@ struct SetAbstraction {
   }
 
   Unit& skip() { return pass.units.back(); }
-  PooledUnit pooled() { return {pass, pass.units[last], groups, false}; }
   Balls balls() {
     return {layerzoo::widened(pass.dtype),
             clouds,

@@ -6,8 +6,9 @@
 #include "eager_layers/kernels.h"
 #include "eager_layers/unit_gradient.h"
 #include "fused_layers/architecture.cuh"
+#include "fused_layers/norm_in_place.cuh"
 #include "fused_layers/tensor_cores.cuh"
-#include "norm_steps/step.h"
+#include "norm_steps/sweep.cuh"
 
 namespace layerzoo::eager_layers {
 namespace {
@@ -19,17 +20,21 @@ constexpr int kThreads = 256, kTileRows = 128;  // the warps stand in 4 rows of 
 // On a multiprocessor, as the registers allow.
 LZ_INLINE constexpr int resident_blocks(int in) { return in == 32 ? 3 : in == 64 ? 2 : 1; }
 
+// The narrowest kernels have no registers for it.
+LZ_INLINE constexpr bool takes_norm(int in) { return in > 32; }
+
 // Shared memory, in 16-bit values from its start. What arrives for a tile has two stages: x, and
 // either the upstream gradient, which that of y then replaces, or the three arrays of the max.
 struct Layout {
-  int groups, weight, x, x_size, of_y, of_y_size, pooled, pooled_size, end;
+  int groups, before, weight, x, x_size, of_y, of_y_size, pooled, pooled_size, end;
 
   LZ_INLINE Layout(int in, int out, int group_size) {
     const bool is_pooled = group_size > 1;
     groups = kTileRows / group_size;
     x_size = kTileRows * (in + 8), of_y_size = kTileRows * (out + 8);
     pooled_size = is_pooled ? groups * out : 0;
-    weight = out * sizeof(Gradient<float, 1>) / 2;
+    before = out * sizeof(Gradient<float, 1>) / 2;
+    weight = before + in * 3 * sizeof(float) / 2;
     x = weight + out * (in + 8);
     of_y = x + 2 * x_size;
     pooled = of_y + (is_pooled ? 1 : 2) * of_y_size;
@@ -82,29 +87,49 @@ __device__ __forceinline__ void write_gradient_of_y(const WarpProduct<T, kM, kN>
   }
 }
 
-// By way of `staged`, which all warps must be done with, so that each store fills whole lines.
-template <typename T, int kM, int kN, int kColumns>
-__device__ __forceinline__ void write_rows(const WarpProduct<T, kM, kN>& product,
-                                           SharedMatrix<T, kColumns> staged, T* to, int64_t rows) {
+// Calls visit(round, vector, its place) for the vectors of a tile that request_rows gives this
+// thread, which all have the same columns.
+template <typename T, int kColumns, typename Visit>
+__device__ __forceinline__ void for_own_vectors(SharedMatrix<T, kColumns> tile, int64_t rows,
+                                                const Visit& visit) {
   constexpr int kVectors = kColumns / 8;
+  LZ_EACH(round, kTileRows * kVectors / kThreads) {
+    const int vector = round * kThreads + threadIdx.x, row = vector / kVectors;
+    if (row >= rows) break;
+    visit(round, vector, *reinterpret_cast<uint4*>(tile.at(row, vector % kVectors * 8)));
+  }
+}
+
+// Results pass through `staged`, so that each store fills whole lines.
+template <typename T, int kM, int kN, int kColumns>
+__device__ __forceinline__ void stage_rows(const WarpProduct<T, kM, kN>& product,
+                                           SharedMatrix<T, kColumns> staged) {
   LZ_EACH(i, kM / 8) {
     LZ_EACH(j, kN / 8) {
       T* place = staged.at(product.row(i), product.column(j));
       *reinterpret_cast<Stored<T, 2>*>(place) = rounded<T>(product.pair(i, j));
     }
   }
-  __syncthreads();
-  LZ_EACH(round, kTileRows * kVectors / kThreads) {
-    const int vector = round * kThreads + threadIdx.x, row = vector / kVectors;
-    const uint4 word = *reinterpret_cast<const uint4*>(staged.at(row, vector % kVectors * 8));
-    if (row < rows) reinterpret_cast<uint4*>(to)[vector] = word;
-  }
 }
 
-// `partial` is (blocks, kOut, kIn).
+// Adds up what the threads have summed for their columns, into (2, kColumns).
+template <int kColumns>
+__device__ void add_over_threads(Sums<float, 8, 2>& sums, float* staged, float* to) {
+  __syncthreads();
+  LZ_EACH(row, 2) { LZ_EACH(i, 8) staged[(row * kThreads + threadIdx.x) * 8 + i] = sums[row][i]; }
+  __syncthreads();
+  if (threadIdx.x >= 2 * kColumns) return;
+  const float* column = staged + threadIdx.x / kColumns * kThreads * 8 + threadIdx.x % kColumns;
+  float sum = 0;
+  for (int at = 0; at < kThreads * 8; at += kColumns) sum += column[at];
+  to[threadIdx.x] = sum;
+}
+
+// `partial` is (blocks, kOut, kIn), and `partial_sums` (blocks, 2, kIn).
 template <typename T, int kIn, int kOut>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kIn))
-    differentiate_unit(const __grid_constant__ UnitGradient in, float* partial) {
+    differentiate_unit(const __grid_constant__ UnitGradient in, float* partial,
+                       float* partial_sums) {
 #if __CUDA_ARCH__ >= 800
   using OfInputs = SharedMatrix<T, kIn>;
   using OfOutputs = SharedMatrix<T, kOut>;
@@ -145,14 +170,24 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kIn))
   request_rows<kIn>(weight.values, OfInputs::kStride, in.weight, 0, kOut, kOut);
   request(blockIdx.x, 0);
   if (threadIdx.x < kOut) norms[threadIdx.x] = {in.norm, in.batch_sums, threadIdx.x};
+  auto& before = *reinterpret_cast<SharedNorm<kIn>*>(shared + layout.before);
+  const auto own_norm = [&] { return before.from(in.before, threadIdx.x % (kIn / 8) * 8); };
+  const bool has_norm = takes_norm(kIn) && in.before.mean;
+  if (has_norm) before.read(in.before);
+  Sums<float, 8, 2> of_before;
   WarpProduct<T, kWeightRows, kIn / 2> of_weight = {warp_row * kWeightRows, warp_column * kIn / 2};
 
   int stage = 0;
   for (int64_t tile = blockIdx.x; tile * kTileRows < in.rows; tile += gridDim.x, stage ^= 1) {
+    const OfInputs x = x_in(stage);
+    const int64_t rows = in.rows - tile * kTileRows, first_vector = tile * kTileRows * kIn / 8;
     __pipeline_wait_prior(0);
+    if (has_norm) {
+      const Affine<float, 8> norm = own_norm();
+      for_own_vectors(x, rows, [&](int, int, uint4& place) { place = activated<T>(place, norm); });
+    }
     __syncthreads();  // this tile has arrived, and all are done with the one before
     request(tile + gridDim.x, stage ^ 1);
-    const OfInputs x = x_in(stage);
     const OfOutputs of_y = of_y_in(stage);
 
     LZ_KEEP_LOOP
@@ -182,8 +217,28 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kIn))
     WarpProduct<T, 32, kIn / 2> of_x = {warp_row * 32, warp_column * kIn / 2};
     of_x.template add<kOut, false, true>(of_y, weight);
     __syncthreads();
-    write_rows(of_x, x, static_cast<T*>(in.of_x) + tile * kTileRows * kIn,
-               in.rows - tile * kTileRows);
+    stage_rows(of_x, x);
+    uint4 given[kTileRows * kIn / 8 / kThreads] = {};  // again, from the cache
+    if (has_norm) {
+      for_own_vectors(x, rows, [&](int round, int vector, uint4&) {
+        given[round] = __ldg(static_cast<const uint4*>(in.x) + first_vector + vector);
+      });
+    }
+    __syncthreads();
+    for_own_vectors(x, rows, [&](int, int vector, uint4& place) {
+      store_word(static_cast<uint4*>(in.of_x) + first_vector + vector, place);
+    });
+    if (has_norm) {
+      const Affine<float, 8> norm = own_norm();
+      for_own_vectors(x, rows, [&](int round, int, uint4& place) {
+        const Stored<T, 8> grad = values_of<T>(place), y = values_of<T>(given[round]);
+        LZ_EACH(i, 8) norm.add_to_sums(i, grad[i], y[i], of_before);
+      });
+    }
+  }
+  if (has_norm) {
+    add_over_threads<kIn>(of_before, reinterpret_cast<float*>(x_in(0).values),
+                          partial_sums + blockIdx.x * 2 * kIn);
   }
 
   if (of_weight.m >= kOut) return;
@@ -213,6 +268,7 @@ bool has_unit_gradient(const UnitGradient& sizes) {
   const int64_t in = sizes.in, size = sizes.group_size;
   if (size_of(sizes.dtype) != 2 || !(in == 32 || in == 64 || in == 128)) return false;
   if (sizes.rows == 0 || (sizes.out != in && sizes.out != 2 * in)) return false;
+  if (sizes.before.mean && !takes_norm(in)) return false;
   if (size != 1 && size != 16 && size != 32 && size != 64) return false;
   return running_architecture() >= 80 && shared_bytes(sizes) <= max_shared_bytes();
 }
@@ -222,9 +278,14 @@ void unit_gradient(const UnitGradient& in, CudaRuntime& runtime) {
   const int resident = std::clamp(max_shared_bytes() / bytes, 1, resident_blocks(in.in));
   const int blocks = std::min<int64_t>(ceil_div(in.rows, kTileRows), multiprocessors() * resident);
   float* partial = runtime.scratch<float>(blocks * in.out * in.in);
+  float* partial_sums = in.before.mean ? runtime.scratch<float>(blocks * 2 * in.in) : nullptr;
   const auto choose = in.dtype == DType::kFloat16 ? kernel_for<Half> : kernel_for<BFloat16>;
   launch(choose(in.in, in.out), {blocks, kThreads, static_cast<size_t>(bytes)}, runtime, in,
-         partial);
+         partial, partial_sums);
+  if (partial_sums) {
+    finish_sums<2>(partial_sums, blocks, in.in, runtime,
+                   GradientTotal<float>{in.before, in.of_before});
+  }
   Kernels<CudaRuntime>::sum_columns(DType::kFloat32, blocks, in.out * in.in, partial, in.of_weight,
                                     runtime);
 }

@@ -20,6 +20,10 @@ struct UnitGradient {
   const int16_t* slot;
   void* of_x;
   float* of_weight;
+  // If it has a mean, it and its activation come between x and the weight. `of_x` is then the
+  // gradient of the activated rows, and the kernel also takes the norm's sums of it.
+  batch_norm::Norm before;
+  batch_norm::NormSums of_before;
 };
 
 // There are kernels for half types, from 32, 64 or 128 channels to as many or twice as many.

@@ -71,11 +71,16 @@ struct ProjectedGroups {
   Groups y;                // whose x is (R, K, in_channels)
   const void* projection;  // (C, in_channels)
   int64_t in_channels;
+  // For `projected_moments`: if it has a mean, it and its activation come before the projection.
+  Norm before = {};
 };
 
 bool has_projecting_kernel(const ProjectedGroups& input);
 void projected_moments(const ProjectedGroups& input, const void* weight, const Moments& moments,
                        void* best, int16_t* slot, CudaRuntime& runtime);
+// Stores y instead of pooling it.
+void projected_rows(const ProjectedGroups& input, const Moments& moments, void* y,
+                    CudaRuntime& runtime);
 void projected_backward(const ProjectedGroups& input, const Norm& norm, const PooledGradient& grad,
                         const void* best, const NormSums& sums, void* grad_y, CudaRuntime& runtime);
 

@@ -10,6 +10,7 @@
 
 #include "fused_layers/architecture.cuh"
 #include "fused_layers/fused_layers.h"
+#include "fused_layers/norm_in_place.cuh"
 #include "fused_layers/tensor_cores.cuh"
 #include "norm_steps/sweep.cuh"
 
@@ -79,6 +80,7 @@ template <typename T>
 struct MomentsPass {
   using Arguments = MomentsArguments;
   using Group = GroupScan<float, kV>;
+  static constexpr bool kTakesNorm = true;
   const Arguments& to;
   const int64_t channels, channel;
   const Pooling<float, kV> pooling;
@@ -117,6 +119,26 @@ struct MomentsPass {
   }
 };
 
+// Stores every row in `best`. The moments are those of the rounded values.
+template <typename T>
+struct RowsPass : MomentsPass<T> {
+  using MomentsPass<T>::MomentsPass;
+  static constexpr bool kTakesNorm = false;
+
+  __device__ Nothing begin(Nothing) const { return {}; }
+  __device__ void add(Nothing, const Row& y, int, int64_t row) {
+    Stored<T, kV> rounded;
+    rounded.assign(y);
+    LZ_EACH(i, kV) {
+      const float centred = rounded[i] - this->pooling.pivot[i];
+      this->sums[0][i] += centred;
+      this->sums[1][i] += centred * centred;
+    }
+    store<T, kV>(this->to.best, row * this->channels + this->channel, y);
+  }
+  __device__ void end(Nothing, int64_t) const {}
+};
+
 struct BackwardArguments {
   Norm norm;
   PooledGradient grad;
@@ -128,6 +150,7 @@ struct BackwardArguments {
 template <typename T>
 struct BackwardPass {
   using Arguments = BackwardArguments;
+  static constexpr bool kTakesNorm = false;
   struct Fetched {
     Stored<T, kV> grad, best;
     Stored<int16_t, kV> slot;
@@ -199,9 +222,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, resident_blocks(kIn))
   const int64_t stride = int64_t{plan.stripes} * plan.stage_groups;
   const int64_t start = int64_t{stripe} * plan.stage_groups;
 
-  const auto request = [&](int64_t first_group, int stage) {
+  const auto vectors_from = [&](int64_t first_group) -> int {
     const int64_t left = (y.groups - first_group) * group_vectors;
-    const int vectors = left < 0 ? 0 : left < stage_vectors ? left : stage_vectors;
+    return left < 0 ? 0 : left < stage_vectors ? left : stage_vectors;
+  };
+  const auto request = [&](int64_t first_group, int stage) {
+    const int vectors = vectors_from(first_group);
     for (int vector = threadIdx.x; vector < vectors; vector += kWarps * kWarp) {
       __pipeline_memcpy_async(stages + stage * stage_vectors + staged_at<kIn>(vector),
                               x + first_group * group_vectors + vector, sizeof(uint4));
@@ -211,8 +237,17 @@ __global__ void __launch_bounds__(kWarps* kWarp, resident_blocks(kIn))
   for (int stage = 0; stage < kStages - 1; ++stage) request(start + stage * stride, stage);
 
   const Weights<T, kIn> weights(input.projection, channel, quarter);
+  auto& before = *reinterpret_cast<SharedNorm<kIn>*>(stages + kStages * stage_vectors);
+  const bool has_norm = Pass::kTakesNorm && input.before.mean;
+  if (has_norm) before.read(input.before);
   Row first_row[1][2];
-  weights.times([&](int, int part) { return __ldg(x + 4 * part + quarter); }, first_row);
+  weights.times(
+      [&](int, int part) {
+        const int vector = 4 * part + quarter;
+        const uint4 given = __ldg(x + vector);
+        return has_norm ? activated<T>(given, before.from(input.before, 8 * vector)) : given;
+      },
+      first_row);
   Pass pass(arguments, y, channel, first_row[0][0]);
   const auto fetch = [&](int64_t group) { return pass.fetch(group < y.groups ? group : 0); };
   auto upcoming = fetch(start + team);
@@ -220,6 +255,14 @@ __global__ void __launch_bounds__(kWarps* kWarp, resident_blocks(kIn))
   int stage = 0;
   for (int64_t first = start; first < y.groups; first += stride, stage = (stage + 1) % kStages) {
     __pipeline_wait_prior(kStages - 2);
+    if (has_norm) {  // on the vectors that this thread asked for, which share their channels
+      const Affine<float, 8> norm = before.from(input.before, threadIdx.x % kRowVectors * 8);
+      const int vectors = vectors_from(first);
+      for (int vector = threadIdx.x; vector < vectors; vector += kWarps * kWarp) {
+        uint4& place = stages[stage * stage_vectors + staged_at<kIn>(vector)];
+        place = activated<T>(place, norm);
+      }
+    }
     __syncthreads();  // this stage has arrived, and all are done with the one before
     request(first + (kStages - 1) * stride, (stage + kStages - 1) % kStages);
 
@@ -262,7 +305,7 @@ Plan plan_for(const ProjectedGroups& input) {
 }
 
 size_t shared_bytes(const ProjectedGroups& input, const Plan& plan) {
-  return kStages * plan.stage_groups * input.y.size * input.in_channels * 2;
+  return (kStages * plan.stage_groups * input.y.size * 2 + 3 * sizeof(float)) * input.in_channels;
 }
 
 template <typename T, typename Pass>
@@ -274,6 +317,19 @@ void run(const ProjectedGroups& input, const Plan& plan, const typename Pass::Ar
                                                  : project_groups<T, 256, Pass>;
   launch(kernel, {plan.stripes * plan.columns, kWarps * kWarp, shared_bytes(input, plan)}, runtime,
          input, plan, arguments);
+}
+
+template <template <typename> typename Pass>
+void measure(const ProjectedGroups& input, MomentsArguments to, CudaRuntime& runtime) {
+  const Groups& y = input.y;
+  const Plan plan = plan_for(input);
+  const int teams = plan.stripes * plan.teams;
+  to.partial = runtime.scratch<float>(teams * 2 * y.channels);
+  const auto pass =
+      y.dtype == DType::kFloat16 ? run<Half, Pass<Half>> : run<BFloat16, Pass<BFloat16>>;
+  pass(input, plan, to, runtime);
+  finish_sums<2>(to.partial, teams, y.channels, runtime,
+                 MomentsTotal<float>{to.moments, y.channels, y.groups * y.size});
 }
 
 }  // namespace
@@ -290,15 +346,12 @@ bool has_projecting_kernel(const ProjectedGroups& input) {
 
 void projected_moments(const ProjectedGroups& input, const void* weight, const Moments& moments,
                        void* best, int16_t* slot, CudaRuntime& runtime) {
-  const Groups& y = input.y;
-  const Plan plan = plan_for(input);
-  const int teams = plan.stripes * plan.teams;
-  float* partial = runtime.scratch<float>(teams * 2 * y.channels);
-  const auto pass = y.dtype == DType::kFloat16 ? run<Half, MomentsPass<Half>>
-                                               : run<BFloat16, MomentsPass<BFloat16>>;
-  pass(input, plan, {weight, moments, best, slot, partial}, runtime);
-  finish_sums<2>(partial, teams, y.channels, runtime,
-                 MomentsTotal<float>{moments, y.channels, y.groups * y.size});
+  measure<MomentsPass>(input, {weight, moments, best, slot}, runtime);
+}
+
+void projected_rows(const ProjectedGroups& input, const Moments& moments, void* y,
+                    CudaRuntime& runtime) {
+  measure<RowsPass>(input, {nullptr, moments, y}, runtime);
 }
 
 void projected_backward(const ProjectedGroups& input, const Norm& norm, const PooledGradient& grad,

@@ -8,6 +8,7 @@ from support.plain_layers import as_plain
 from support.twins import (
     assert_matches_twin,
     assert_near,
+    composed,
     run,
     unsettle,
     with_exact_products,
@@ -284,6 +285,34 @@ def test_both_gradients_of_a_unit_in_one_kernel(training, dtype, method, before)
         x = torch.randn(groups, rows, before, device="cuda", dtype=dtype)
         layer = prepared(layer, "cuda", dtype, training)
         assert_matches_twin(layer, with_exact_products(layer, x))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "training,dtype",
+    [(True, torch.bfloat16), (True, torch.float16), (False, torch.float16)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "points,k,channels",
+    [
+        (75, 16, [32, 64, 64]),
+        (701, 32, [64, 64, 128]),
+        (333, 64, [128, 128, 256]),
+        (75, 16, [32, 32, 64]),
+        (75, 48, [64, 256, 96]),
+    ],
+)
+def test_a_pooled_unit_that_takes_over_the_norm_before_it(training, dtype, points, k, channels):
+    """Op by op, the same values are rounded at the same places, so few maxima move."""
+    layer = nn.SetAbstraction(6, channels, radius=0.4, k=k, activation=torch.nn.LeakyReLU(0.2))
+    layer, inputs = prepared(layer, "cuda", training=training), graph("cuda", points=points)[:2]
+    with torch.autocast("cuda", dtype):
+        with composed():
+            expected = run(copy.deepcopy(layer), inputs)
+        frozen = run(copy.deepcopy(layer).requires_grad_(False), inputs)
+        assert_near(run(layer, inputs), expected, 0.03)
+    assert_near({"input 1": frozen["input 1"]}, {"input 1": expected["input 1"]}, 0.03)
 
 
 @pytest.mark.cuda
