@@ -63,9 +63,8 @@ def test_ops_that_only_a_gpu_runs(name):
         expected = torch.stack([torch.autograd.functional.jacobian(loss, x) for x in samples])
     assert any(found.endswith(name) for found in reached.names)
     assert_close(func.vmap(func.grad(loss))(samples), expected)
-    if name == "patch_attention":
-        with pytest.raises(RuntimeError, match="differentiated twice"):
-            func.jvp(loss, (samples[0],), (samples[1],))
-    else:
-        pushed = func.jvp(loss, (samples[0],), (samples[1],))[1]
-        assert_close(pushed, (expected[0] * samples[1]).sum(), rtol=1e-4, atol=1e-4)
+    pushed = func.jvp(loss, (samples[0],), (samples[1],))[1]
+    terms = expected[0] * samples[1]
+    # Attention works in float16, which rounds each of the terms.
+    rounding = torch.finfo(torch.float16).eps * terms.abs().sum().item()
+    assert_close(pushed, terms.sum(), rtol=1e-4, atol=rounding if "attention" in name else 1e-4)
