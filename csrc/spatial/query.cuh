@@ -16,6 +16,7 @@ struct alignas(16) QueryFacts {
   int cloud, start;
   int length;  // of the cloud; 0 where the query is padding or not finite
   int skipped;
+  int first_index;  // what the results call the cloud's first point
   const T* points;  // of the cloud
   int64_t* index;   // the query's rows of the results
   T* distance;
@@ -26,6 +27,7 @@ struct alignas(16) QueryFacts {
     const int points = search.batch.length(facts.cloud);
     const int own_index = row - search.query_batch.start(facts.cloud);
     facts.start = search.batch.start(facts.cloud);
+    facts.first_index = search.as_rows ? facts.start : 0;
     facts.skipped = search.exclude_self ? own_index : -1;
     facts.points = static_cast<const T*>(search.points) + int64_t{facts.start} * search.dimensions;
     facts.index = search.index + row * search.k;
@@ -127,14 +129,14 @@ class Query : public QueryFacts<T, D> {
   __device__ void clear_spare_slots() const {
 #pragma unroll 1
     for (int64_t slot = min(filled_, slots_) + lane_id(); slot < search_.k; slot += kWarp) {
-      write(slot, -1, kInfinity<T>);
+      this->index[slot] = -1;
+      this->distance[slot] = kInfinity<T>;
     }
   }
 
  private:
-  template <typename Slot>
-  __device__ void write(Slot slot, int index, T distance) const {
-    this->index[slot] = search_.as_rows && index >= 0 ? index + this->start : index;
+  __device__ void write(int slot, int index, T distance) const {
+    this->index[slot] = this->first_index + index;
     this->distance[slot] = distance;
   }
 
