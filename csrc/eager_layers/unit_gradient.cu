@@ -3,9 +3,9 @@
 // while the next tile is on its way.
 #include <cuda_pipeline_primitives.h>
 
+#include "common/generation.cuh"
 #include "eager_layers/kernels.h"
 #include "eager_layers/unit_gradient.h"
-#include "fused_layers/architecture.cuh"
 #include "fused_layers/norm_in_place.cuh"
 #include "fused_layers/tensor_cores.cuh"
 #include "norm_steps/sweep.cuh"
@@ -270,7 +270,7 @@ bool has_unit_gradient(const UnitGradient& sizes) {
   if (sizes.rows == 0 || (sizes.out != in && sizes.out != 2 * in)) return false;
   if (sizes.before.mean && !takes_norm(in)) return false;
   if (size != 1 && size != 16 && size != 32 && size != 64) return false;
-  return running_architecture() >= 80 && shared_bytes(sizes) <= max_shared_bytes();
+  return running_generation() >= kAmpere && shared_bytes(sizes) <= max_shared_bytes();
 }
 
 void unit_gradient(const UnitGradient& in, CudaRuntime& runtime) {

@@ -1,7 +1,7 @@
 // A block has a multiprocessor to itself, and takes one cache line's worth of channels over a run
 // of points. So the rows that their edges read, all of one cloud, stay in the L1 cache. A team of
 // eight lanes takes a point: they load eight of its neighbours' numbers, then each row together.
-#include "fused_layers/architecture.cuh"
+#include "common/generation.cuh"
 #include "fused_layers/cached_edges.h"
 #include "fused_layers/edges.h"
 #include "norm_steps/sweep.cuh"
@@ -284,7 +284,7 @@ size_t winner_bytes(const Edges& y) { return y.points * kWarp * sizeof(float); }
 
 bool has_cached_moments(const Edges& y) {
   return y.dtype != DType::kFloat64 && y.clouds * y.points * y.slots * y.channels > 0 &&
-         y.channels * size_of(y.dtype) % kLineBytes == 0 && running_architecture() >= 80;
+         y.channels * size_of(y.dtype) % kLineBytes == 0 && running_generation() >= kAmpere;
 }
 
 void cached_moments(const Edges& y, const void* weight, const Moments& moments,

@@ -8,7 +8,7 @@
 
 #include <numeric>
 
-#include "fused_layers/architecture.cuh"
+#include "common/generation.cuh"
 #include "fused_layers/fused_layers.h"
 #include "fused_layers/norm_in_place.cuh"
 #include "fused_layers/tensor_cores.cuh"
@@ -340,7 +340,7 @@ bool has_projecting_kernel(const ProjectedGroups& input) {
   if (size_of(y.dtype) != 2 || !(in == 32 || in == 64 || in == 128 || in == 256)) return false;
   if (y.groups == 0 || y.size % kRowsAtOnce != 0 || y.size > kPiece) return false;
   if (y.channels == 0 || y.channels % kWarpChannels != 0) return false;
-  return running_architecture() >= 80 &&
+  return running_generation() >= kAmpere &&
          shared_bytes(input, plan_for(input)) <= static_cast<size_t>(max_shared_bytes());
 }
 

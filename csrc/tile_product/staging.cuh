@@ -5,29 +5,9 @@
 // tensor cores read, and it keeps the older ways of reading free of bank conflicts too.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "common/generation.cuh"
 
 namespace layerzoo {
-
-// What the code that is being compiled may use.
-enum Generation { kTuring = 1, kAmpere, kHopper };
-
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#define LZ_GENERATION kHopper
-#elif __CUDA_ARCH__ >= 800
-#define LZ_GENERATION kAmpere
-#else
-#define LZ_GENERATION kTuring
-#endif
-
-// A card may run code for an older one. This kernel's bound tells the host which the driver chose.
-static __global__ void __launch_bounds__(LZ_GENERATION* kWarp) show_generation() {}
-
-static inline Generation running_generation() {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, show_generation));
-  return static_cast<Generation>(attributes.maxThreadsPerBlock / kWarp);
-}
 
 template <typename T>
 bool has_tensor_cores(Generation generation, bool tf32) {
