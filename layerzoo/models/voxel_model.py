@@ -12,7 +12,7 @@ from layerzoo.models.point_branch import PointClassifier, PointEmbedding
 from layerzoo.nn import BatchNormAct, SparseTensor, VoxelGrid
 from layerzoo.nn._checks import check_like_weight
 from layerzoo.ops import Voxels, reduce_segments, voxelize
-from layerzoo.ops._cells_from_zero import cells_from_zero
+from layerzoo.ops._cells_from_zero import cells_from_zero, in_cells
 from layerzoo.ops._checks import (
     as_count,
     as_list,
@@ -21,7 +21,6 @@ from layerzoo.ops._checks import (
     check_floats,
     check_indices,
     check_same_device,
-    wide_type,
 )
 from layerzoo.recording import records_arguments
 
@@ -98,7 +97,7 @@ class VoxelModel(nn.Module):
         voxels = self._voxelize(points, offsets)
         if self.embedding is not None:
             placed = voxels.index[:, None] >= 0
-            features = self.embedding(self._in_cells(points), features, placed)
+            features = self.embedding(in_cells(points, self.voxel_size), features, placed)
         pooled = voxels.pool(features, "first" if self.embedding is None else "mean")
         output = self.head(self.encoder(SparseTensor(pooled, VoxelGrid.of(voxels))))
         if self.task != "segmentation":
@@ -107,11 +106,6 @@ class VoxelModel(nn.Module):
         if self.point_head is not None:
             output = self.point_head(features, output, placed)
         return output.unflatten(0, shape)
-
-    def _in_cells(self, points: Tensor) -> Tensor:
-        """By the same division as `cells_from_zero`, so that no point changes its cell."""
-        points = points.to(wide_type(points.dtype))
-        return points / points.new_full((), self.voxel_size)
 
     def _voxelize(self, points: Tensor, offsets: Tensor) -> Voxels:
         cells = cells_from_zero(points, self.voxel_size, offsets)

@@ -19,9 +19,14 @@ def cells_from_zero(points: Tensor, size: float, offsets: Tensor) -> Tensor:
     return (_cells if has_kernel and not is_traced else _composed)(points, size, offsets)
 
 
-def _composed(points: Tensor, size: float, offsets: Tensor) -> Tensor:
+def in_cells(points: Tensor, size: float) -> Tensor:
+    points = points.to(wide_type(points.dtype))
     # Given a Python number, a GPU multiplies by its inverse, and some points change their cell.
-    cells = (points / points.new_full((), size)).floor()
+    return points / points.new_full((), size)
+
+
+def _composed(points: Tensor, size: float, offsets: Tensor) -> Tensor:
+    cells = in_cells(points, size).floor()
     finite = cells.where(cells.isfinite().all(1, keepdim=True), math.inf)
     rows = torch.arange(points.shape[0], device=points.device, dtype=offsets.dtype)
     cloud = torch.bucketize(rows, offsets[1:-1], right=True)
