@@ -10,18 +10,7 @@ from layerzoo.runner.comparison import compare_runs
 from layerzoo.runner.run_folder import RunFolder
 
 
-def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="layerzoo compare",
-        description="Compare finished runs. Runs that differ only in their seed share a row, as "
-        "mean ± standard deviation.",
-    )
-    parser.add_argument(
-        "folders", nargs="+", type=Path, metavar="RUN_DIR", help="a run, or a folder of runs"
-    )
-    parser.add_argument("--format", choices=list(tables.FORMATS), default="text")
-    options = parser.parse_intermixed_args(argv)
-
+def run(options: argparse.Namespace) -> int:
     paths = dict.fromkeys(path for folder in options.folders for path in _runs_in(folder))
     runs = [RunFolder(path) for path in paths]
     if not runs:
@@ -32,7 +21,7 @@ def main(argv: list[str]) -> int:
     for run in runs:
         if run not in finished:
             print(f"Left out {run.path}: it has not finished.", file=sys.stderr)
-    print(tables.FORMATS[options.format](compare_runs(finished)), end="")
+    print(getattr(tables, f"as_{options.format}")(compare_runs(finished)), end="")
     return 0
 
 

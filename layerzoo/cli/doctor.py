@@ -5,20 +5,17 @@ import platform
 from collections.abc import Callable
 from importlib import metadata
 
+import torch
+
+from layerzoo.native import backend, build, loader, prebuilt, toolchain
+from layerzoo.native.errors import Unavailable
+from layerzoo.native.targets import driver_release
+from layerzoo.ops import knn, neighbor_fill, quadratic_loss
+
 _PACKAGES = ("layerzoo", "torch", "lightning", "hydra-core", "cupy-cuda12x", "cupy-cuda13x")
 
 
-def main(argv: list[str]) -> int:
-    argparse.ArgumentParser(
-        prog="layerzoo doctor",
-        description="Show versions, the toolchain and each device's backend, and test the kernels. "
-        "Exits with 1 unless every device runs them correctly.",
-    ).parse_args(argv)
-
-    import torch
-
-    from layerzoo.native import build, loader, prebuilt, toolchain
-
+def run(options: argparse.Namespace) -> int:
     print("Versions")
     _show("Python", lambda: f"{platform.python_version()} on {platform.platform()}")
     for package in _PACKAGES:
@@ -50,10 +47,6 @@ def _show(label: str, describe: Callable[..., str]) -> bool:
 
 
 def _cuda_versions() -> str:
-    import torch
-
-    from layerzoo.native.targets import driver_release
-
     built, driver = torch.version.cuda, driver_release()
     if driver is None:
         return f"no NVIDIA driver; torch is built for {f'CUDA {built}' if built else 'the CPU'}"
@@ -63,12 +56,6 @@ def _cuda_versions() -> str:
 
 
 def _examine(device: str) -> str:
-    import torch
-
-    from layerzoo import native
-    from layerzoo.native import loader
-    from layerzoo.native.errors import Unavailable
-
     device_type = torch.device(device).type
     if loader.mode() != "reference":
         try:
@@ -81,15 +68,11 @@ def _examine(device: str) -> str:
         if device_type == "cuda"
         else f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     )
-    return f"backend {native.backend(device)} ({hardware}); self-test passed"
+    return f"backend {backend(device)} ({hardware}); self-test passed"
 
 
 def _self_test(device: str) -> None:
     """A search, a fill and a loss, forward and backward, on a case worked out by hand."""
-    import torch
-
-    from layerzoo.ops import knn, neighbor_fill, quadratic_loss
-
     points = torch.tensor([[[0.0, 0, 0], [1, 0, 0], [3, 0, 0]]], device=device)
     x = torch.tensor([[[10.0, 20, 30]]], device=device, requires_grad=True)
     neighbors = knn(points, points, 1, exclude_self=True).index + 1

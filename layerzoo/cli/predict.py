@@ -5,20 +5,20 @@ import atexit
 import gc
 import sys
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
 
+from layerzoo.data.files import note
 from layerzoo.errors import UserError
+from layerzoo.inference import survey
+from layerzoo.inference.batch import Input, find_inputs, printable
+from layerzoo.inference.classify_files import ClassifyFiles
+from layerzoo.inference.events import Display
+from layerzoo.inference.predictor import Predictor, segmenter_of
+from layerzoo.inference.results import LabelOptions
+from layerzoo.inference.segment_files import SegmentFiles
 from layerzoo.signals import Stopped, stop_on_signals
 
-if TYPE_CHECKING:
-    from layerzoo.inference.batch import Input
-    from layerzoo.inference.predictor import Predictor
-    from layerzoo.inference.survey import Job
 
-
-def main(argv: list[str]) -> int:
-    options = _parser().parse_intermixed_args(argv)
+def run(options: argparse.Namespace) -> int:
     atexit.register(gc.freeze)  # or the exit spends half a second collecting torch's objects
     try:
         with stop_on_signals():
@@ -30,12 +30,6 @@ def main(argv: list[str]) -> int:
 
 
 def _predict(options: argparse.Namespace) -> int:
-    from layerzoo.data.files import note
-    from layerzoo.inference import survey
-    from layerzoo.inference.batch import find_inputs, printable
-    from layerzoo.inference.events import Display
-    from layerzoo.inference.predictor import Predictor
-
     place = survey.Place.of()
     devices = survey.choose_devices(options.devices, options.device, place)
     load = partial(Predictor, options.checkpoint, trust=options.trust)
@@ -59,12 +53,7 @@ def _predict(options: argparse.Namespace) -> int:
     return 2 if display.failed else 0
 
 
-def _job(predictor: "Predictor", inputs: "list[Input]", options: argparse.Namespace) -> "Job":
-    from layerzoo.inference.classify_files import ClassifyFiles
-    from layerzoo.inference.predictor import segmenter_of
-    from layerzoo.inference.results import LabelOptions
-    from layerzoo.inference.segment_files import SegmentFiles
-
+def _job(predictor: Predictor, inputs: list[Input], options: argparse.Namespace) -> survey.Job:
     if predictor.label_field is not None:
         field = predictor.label_field if options.field is None else options.field
         trained = segmenter_of(predictor).preprocessing
@@ -77,40 +66,3 @@ def _job(predictor: "Predictor", inputs: "list[Input]", options: argparse.Namesp
             "Leave out --field and --keep-classes."
         )
     return ClassifyFiles(inputs, options.out, options.skip_existing)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="layerzoo predict",
-        description="Label files with a checkpoint and its own preprocessing. A classifier writes "
-        "predictions.csv. A segmenter writes each file again, with a label for every point, "
-        "and a picture of it.",
-    )
-    add = parser.add_argument
-    add("checkpoint", type=Path, help="a checkpoint, or a run folder")
-    add("files", type=Path, nargs="+", metavar="FILE", help="point-cloud files, or folders of them")
-    add("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
-    add("--skip-existing", action="store_true", help="skip files that already have a result")
-    add("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
-    add("--devices", metavar="N|LIST",
-        help="spread the files over several: a number, GPUs such as 0,2, or auto")  # fmt: skip
-    add("--trust", action="append", default=[], metavar="PACKAGE",
-        help="a package or module of your own whose code the checkpoint may run")  # fmt: skip
-    add = parser.add_argument_group("segmentation").add_argument
-    add("--field", metavar="NAME", help="where labels go (default: the field trained on)")
-    add("--confidence", action="store_true", help="add a field with each label's probability")
-    add("--keep-classes", type=_codes, default=(), metavar="CODES",
-        help="points that have one of these codes keep it, such as 7,18")  # fmt: skip
-    add("--scratch", type=Path, metavar="DIR",
-        help="where a large scan's tiles wait (default: the folder for the results)")  # fmt: skip
-    return parser
-
-
-def _codes(text: str) -> tuple[int, ...]:
-    try:
-        codes = tuple(int(code) for code in text.strip("[] ").replace(",", " ").split())
-    except ValueError:
-        codes = ()
-    if not codes or any(abs(code) >= 2**63 for code in codes):
-        raise argparse.ArgumentTypeError(f"expected whole numbers such as 7,18, got {text!r}")
-    return codes

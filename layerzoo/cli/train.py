@@ -2,8 +2,8 @@
 
 import argparse
 import textwrap
-from pathlib import Path
 
+from layerzoo.cli import arguments
 from layerzoo.errors import UserError
 from layerzoo.runner import application
 from layerzoo.runner.catalog import GROUPS, Catalog
@@ -27,12 +27,10 @@ common keys: seed, output_dir, resume, init_from, data.root, data.batch_size, da
 """
 
 
-def main(argv: list[str]) -> int:
-    parser = _parser()
-    options = parser.parse_intermixed_args(argv)
+def run(options: argparse.Namespace) -> int:
     catalog = Catalog(options.config_dir)
     if options.help:
-        print(parser.format_help(), _groups(catalog), _EXAMPLES, sep="\n", end="")
+        print(arguments.train.format_help(), _groups(catalog), _EXAMPLES, sep="\n", end="")
         return 0
     name = options.config_name.removesuffix(".yaml").removesuffix(".yml")
     if not catalog.text(name):
@@ -53,39 +51,6 @@ def main(argv: list[str]) -> int:
     ]
     # Hydra writes nothing into a run's folder: ranks would race, and config.yaml says it all.
     return application.run(catalog, ["hydra.output_subdir=null", *overrides, *flags])
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="layerzoo train",
-        description="Train a model and test it. With no arguments: on generated shapes.",
-        add_help=False,
-    )
-    add = parser.add_argument
-    add("overrides", nargs="*", metavar="KEY=VALUE", help="a group's option, or a single setting")
-    add("-h", "--help", action="store_true", help="show this text")
-    add("-m", "--multirun", action="store_true", help="run every combination of KEY=A,B,...")
-    add("-cd", "--config-dir", "-cp", "--config-path", type=Path, action="append", default=[],
-        metavar="DIR", help="your own configs, such as DIR/layer/mine.yaml")  # fmt: skip
-    add("-cn", "--config-name", default="config", metavar="NAME", help="the top-level config file")
-    add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, and don't train")
-    add("-p", "--package", help="with --cfg: only this part")
-    add("--resolve", action="store_true", help="with --cfg hydra or all: resolve interpolations")
-    add(
-        "-i",
-        "--info",
-        nargs="?",
-        const="all",
-        metavar="TOPIC",
-        help="Hydra's account of the config",
-    )
-    add("-sc", "--shell-completion", action="store_true", help="with install=bash, zsh or fish")
-    add(
-        "--hydra-help",
-        action="store_true",
-        help="Hydra's own help, with its launchers and sweepers",
-    )
-    return parser
 
 
 def _groups(catalog: Catalog) -> str:

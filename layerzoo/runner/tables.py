@@ -52,9 +52,6 @@ def as_csv(rows: list[Row]) -> str:
     return csv_text(lines)
 
 
-FORMATS = {"text": as_text, "csv": as_csv, "markdown": as_markdown, "latex": as_latex}
-
-
 def _figure_names(rows: list[Row]) -> list[str]:
     names = dict.fromkeys(name for row in rows for name in row.figures)
     return sorted(names, key=lambda name: name in COSTS)

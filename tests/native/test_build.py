@@ -9,8 +9,6 @@ import pytest
 import torch
 
 from layerzoo import __version__, cli, native
-from layerzoo.cli import build as build_command
-from layerzoo.cli import doctor
 from layerzoo.native import build, loader, prebuilt, sources, targets, toolchain
 from layerzoo.native.errors import Unavailable
 
@@ -143,7 +141,7 @@ def test_a_signal_ends_the_compilers_and_the_build_blocks_nobody(csrc, tmp_path,
 
 def test_former_names_of_libraries_work(csrc, monkeypatch, capsys):
     monkeypatch.setitem(sources.RENAMED, "small", "tiny")
-    assert build_command.main(["small", "tiny", "--device", "cpu"]) == 0
+    assert cli.main(["build", "small", "tiny", "--device", "cpu"]) == 0
     assert capsys.readouterr().out.startswith("1 libraries")
     assert native.load("small", "cpu")
 
@@ -184,7 +182,7 @@ def test_no_compiler_means_the_reference_after_one_warning(csrc, monkeypatch):
 
 
 def test_prebuilt_libraries_need_no_compiler_and_no_cache(csrc, tmp_path, monkeypatch):
-    assert build_command.main(["--device", "cpu", "--out", str(tmp_path / "out")]) == 0
+    assert cli.main(["build", "--device", "cpu", "--out", str(tmp_path / "out")]) == 0
     assert len(list((tmp_path / "out").iterdir())) == len(targets.CPU_LEVELS)
     lose_compiler(monkeypatch)
     monkeypatch.setenv("LAYERZOO_PREBUILT", str(tmp_path / "out"))
@@ -267,7 +265,7 @@ def test_bad_settings_are_named(csrc, tmp_path, monkeypatch, capsys):
         targets.cuda_target(13, [90], "H100")
     with pytest.raises(Unavailable, match="sm_75 or newer, not sm_70"):
         targets.cuda_target(13, [90], "7.0")
-    assert build_command.main(["tinny", "--device", "cpu"]) == 2
+    assert cli.main(["build", "tinny", "--device", "cpu"]) == 2
     assert "no native library 'tinny'; choose from tiny" in capsys.readouterr().err
     monkeypatch.setenv("LAYERZOO_CACHE", str(csrc / "tiny/bind.cpp"))
     with pytest.raises(native.BuildError, match="set LAYERZOO_CACHE to a writable folder"):
@@ -281,11 +279,11 @@ def test_bad_settings_are_named(csrc, tmp_path, monkeypatch, capsys):
 
 
 def test_doctor_passes_here(capsys):
-    assert doctor.main([]) == 0
+    assert cli.main(["doctor"]) == 0
     assert capsys.readouterr().out.count("self-test passed") == 1 + torch.cuda.device_count()
 
 
 def test_doctor_names_the_fix(csrc, monkeypatch, capsys):
     lose_compiler(monkeypatch)
-    assert doctor.main([]) == 1
+    assert cli.main(["doctor"]) == 1
     assert "backend reference, which is slow: CXX names" in capsys.readouterr().out
