@@ -2,6 +2,7 @@
 
 import collections.abc
 import inspect
+import itertools
 import math
 import os
 import sys
@@ -10,15 +11,11 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
+from torch import Tensor
+
 from layerzoo.errors import UserError, suggest
 
-_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    type(None): "null",
-}
+_NAMES = {bool: "true or false", int: "a whole number", str: "text", type(None): "null"}
 _SEQUENCES = (list, tuple, set, collections.abc.Sequence, collections.abc.Iterable)
 
 
@@ -88,45 +85,35 @@ def check_least(section: str, values: Mapping[str, Any], **limits: int) -> None:
 
 
 def check_type(key: str, value: Any, hint: Any) -> None:
-    if not _fits(value, hint):
-        raise UserError(f"{key} must be {_describe(hint)}, got {value!r}.")
+    fits, wanted = _judge(value, hint)
+    if not fits:
+        raise UserError(f"{key} must be {wanted}, got {value!r}.")
 
 
-def _fits(value: Any, hint: Any) -> bool:
+def _judge(value: Any, hint: Any) -> tuple[bool, str]:
+    """Whether the value is of this type, and the type in words."""
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
-        return any(_fits(value, option) for option in arguments)
+        verdicts, words = zip(*(_judge(value, option) for option in arguments), strict=True)
+        return any(verdicts), " or ".join(dict.fromkeys(words))
     if origin is Literal:
-        return value in arguments
-    if hint in (bool, int, str, type(None)):
-        return type(value) is hint
+        return value in arguments, " or ".join(dict.fromkeys(map(str, arguments)))
+    if isinstance(hint, type) and hint in _NAMES:
+        return type(value) is hint, _NAMES[hint]
     if hint is float:
-        return type(value) in (int, float) and not math.isnan(value)
+        return type(value) in (int, float) and not math.isnan(value), "a number"
     if origin in _SEQUENCES:
-        if not isinstance(value, list | tuple):
-            return False
+        is_list, kinds, wanted = isinstance(value, list | tuple), arguments[:1], "a list"
         if origin is tuple and arguments and ... not in arguments:
-            return len(value) == len(arguments) and all(map(_fits, value, arguments))
-        return not arguments or all(_fits(item, arguments[0]) for item in value)
+            kinds, wanted = arguments, f"a list of {len(arguments)}"
+            is_list = is_list and len(value) == len(arguments)
+        fits = is_list and all(fit for fit, _ in map(_judge, value, itertools.cycle(kinds)))
+        each = _judge(None, kinds[0])[1] if kinds else ""
+        return fits, f"{wanted} (each {each})" if each else wanted
     if hint is Any or hint is object or not isinstance(origin, type):
-        return True
+        return True, ""
     if issubclass(origin, os.PathLike):
-        return isinstance(value, str)
-    # A tensor is written as a list, and any other class as a mapping, such as a nested `_target_`.
-    return isinstance(value, list if origin.__name__ == "Tensor" else Mapping)
-
-
-def _describe(hint: Any) -> str:
-    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        return " or ".join(dict.fromkeys(map(_describe, arguments)))
-    if origin is Literal:
-        return " or ".join(dict.fromkeys(map(str, arguments)))
-    if origin in _SEQUENCES and arguments:
-        size = f" of {len(arguments)}" if origin is tuple and ... not in arguments else ""
-        return f"a list{size} (each {_describe(arguments[0])})"
-    if origin in _SEQUENCES or getattr(origin, "__name__", "") == "Tensor":
-        return "a list"
-    if isinstance(origin, type) and issubclass(origin, os.PathLike):
-        return "a path"
-    return _NAMES.get(hint, "a mapping")
+        return isinstance(value, str), "a path"
+    if issubclass(origin, Tensor):
+        return isinstance(value, list), "a list"
+    return isinstance(value, Mapping), "a mapping"  # such as a nested `_target_`

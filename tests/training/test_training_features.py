@@ -233,6 +233,7 @@ def test_a_resumed_run_keeps_its_splits_and_its_score(tmp_path, key):
         ("callbacks=[ema,emma]", "Did you mean ema?"),
         ("callbacks=ema callbacks.ema.decai=1", "Did you mean callbacks.ema.decay?"),
         ("data.transforms=[{_target_:layerzoo.data.Scale,low:1}]", "transforms.0.high is not set"),
+        ("data.vector_fields=nx", "must be a list, got 'nx'"),
         ("trainer.callbacks=[]", "without trainer"),
         ("~data.nothing", "no data.nothing to delete"),
         ("data.root=scans${x}", r"write \${"),
