@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from layerzoo.aliases import with_current_paths
+from layerzoo.aliases import MOVED
 from layerzoo.errors import UserError
 from layerzoo.runner.yaml_files import read_yaml, to_yaml
 from layerzoo.storage import write_atomically, writing
@@ -121,8 +121,10 @@ class RunFolder:
 
 
 def upgraded(config: Config) -> Config:
-    """A config of any release, with today's keys and import paths."""
-    config = with_current_paths(config)
+    """Gives a config of any release today's keys and import paths, so that configs compare."""
+    for section in config.values():
+        if isinstance(section, dict) and (moved := MOVED.get(str(section.get("_target_")))):
+            section["_target_"] = moved
     newer: Config = {
         "monitor": None,
         "monitor_mode": None,
