@@ -1,16 +1,17 @@
 """The folders of config files, and the plugins through which Hydra reads them."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest import mock
 
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
-from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 
@@ -69,16 +70,11 @@ class Catalog:
         texts = (self.text(f"{group}/{name}") for name in self.options(group))
         return {name for text in texts for name in re.findall(r"_target_:\W*([\w.]+)", text)}
 
-    @contextlib.contextmanager
-    def searched(self) -> Iterator[None]:
+    def searched(self) -> AbstractContextManager[Any]:
         """Meanwhile, Hydra looks in these folders first."""
         Plugins.instance().register(TypedFiles)
         Plugins.instance().register(FoldersFirst)
-        FoldersFirst.folders = self.folders
-        try:
-            yield
-        finally:
-            FoldersFirst.folders = []
+        return mock.patch.object(FoldersFirst, "folders", self.folders)
 
 
 class FoldersFirst(SearchPathPlugin):
@@ -100,20 +96,16 @@ class TypedFiles(ConfigSource):
         return _SCHEME
 
     def load_config(self, config_path: str) -> ConfigResult:
-        content, package, group = {}, "_global_", config_path.partition("/")[0]
-        if path := _find(Path(self.path), config_path):
-            text = read_text(path)
-            content = _parsed(path, text)
-            if group in GROUPS and not text.strip():
-                raise UserError(f"{path} is empty. Put the {group}'s settings in it.")
-            if not isinstance(content, dict | list | None):
-                raise UserError(f"{path} must hold settings, as `key: value` with a space.")
-            header = re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE)
-            is_global = group in ("experiment", "pairing")
-            package = header[1] if header else package if is_global else None  # type: ignore[assignment]
-        elif not _is_null(config_path):
-            raise ConfigLoadError(f"Config not found: {config_path}")
-        config = OmegaConf.create(content or {})
+        path, group = _find(Path(self.path), config_path), config_path.partition("/")[0]
+        text = read_text(path) if path else "# @package _global_"  # a group's option null
+        content = _parsed(path, text) if path else None
+        if group in GROUPS and not text.strip():
+            raise UserError(f"{path} is empty. Put the {group}'s settings in it.")
+        if not isinstance(content, dict | list | None):
+            raise UserError(f"{path} must hold settings, as `key: value` with a space.")
+        header = re.search(r"^\s*#\s*@package\s+(\S+)", text, re.MULTILINE)
+        usual = "_global_" if group in ("experiment", "pairing") else None
+        package, config = header[1] if header else usual, OmegaConf.create(content or {})
         return ConfigResult(self.provider, self.full_path(), config, {"package": package})
 
     def available(self) -> bool:
