@@ -12,7 +12,6 @@ from layerzoo.checkpoint import read_checkpoint
 from layerzoo.checkpoint.components import locate
 from layerzoo.errors import UserError, suggest
 from layerzoo.runner import resuming
-from layerzoo.runner.callback_setup import build_callbacks
 from layerzoo.runner.data_setup import Data, load_data
 from layerzoo.runner.display import count_parameters, opening, say, summary
 from layerzoo.runner.fine_tuning import start_from
@@ -22,7 +21,7 @@ from layerzoo.runner.recorder import Recorder
 from layerzoo.runner.remedies import remedies
 from layerzoo.runner.run_folder import Config, RunFolder
 from layerzoo.runner.task_setup import assemble_task, describe, task_class
-from layerzoo.runner.trainer_setup import Rank, allow_tf32
+from layerzoo.runner.trainer_setup import Rank, allow_tf32, build_callbacks
 from layerzoo.runner.world import World
 
 _TRAINING_LOSS = Monitor("train/loss", "min")

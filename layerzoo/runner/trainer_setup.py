@@ -1,4 +1,4 @@
-"""From the `trainer` section of a config to a Lightning Trainer for one rank."""
+"""From a config to one rank's Lightning Trainer, with its plugins and callbacks."""
 
 import contextlib
 import logging
@@ -20,12 +20,16 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from rich.console import Console
 
+from layerzoo.callbacks import Compile, CudaGraphs, StopOnDivergence
 from layerzoo.checkpoint.components import factory
 from layerzoo.checkpoint.options import check_least, read_settings
 from layerzoo.errors import UserError
 from layerzoo.runner.display import Bar, say
-from layerzoo.runner.safeguards import AtomicCheckpoints, StopOnSignals
+from layerzoo.runner.monitor import Monitor
+from layerzoo.runner.run_folder import Config
+from layerzoo.runner.safeguards import AtomicCheckpoints, ResumeExactly, StopOnSignals
 from layerzoo.runner.world import World
+from layerzoo.scores import mode_of
 
 _DDP = ("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
 _DEFAULTS = {"num_sanity_val_steps": 0, "enable_model_summary": False}
@@ -167,6 +171,24 @@ class Rank:
         if precision in (16, "16-mixed") and self.device.type == "cpu":
             raise UserError("trainer.precision=16-mixed needs a GPU. Use bf16-mixed on a CPU.")
         return precision
+
+
+def build_callbacks(config: Config, monitor: Monitor, settings: TrainerSettings) -> list[Callback]:
+    chosen = [ResumeExactly(config["seed"], settings.max_steps), StopOnDivergence()]
+    for name, spec in config["callbacks"].items():
+        if isinstance(spec, dict) and "monitor" in spec and spec.get("mode", "") is None:
+            mode = mode_of(spec["monitor"]) if spec["monitor"] else monitor.mode
+            spec = {**spec, "monitor": spec["monitor"] or monitor.name, "mode": mode}
+        if spec is not None:
+            chosen.append(factory(f"callbacks.{name}", spec)())
+            if not isinstance(chosen[-1], Callback):
+                raise UserError(f"{spec['_target_']} must build a Lightning Callback.")
+    if settings.compile:
+        backend = "inductor" if settings.compile is True else settings.compile
+        chosen.append(Compile(backend))
+    if settings.cuda_graphs is True or (settings.cuda_graphs and not settings.compile):
+        chosen.append(CudaGraphs(only_if_safe=settings.cuda_graphs == "auto"))
+    return chosen
 
 
 def _plugins(given: Any) -> list[Any]:
