@@ -1,4 +1,4 @@
-"""`layerzoo evaluate`: tests a checkpoint, on its own data or on other data."""
+"""`layerzoo evaluate`: the config with which to test a checkpoint, on its own data or on other."""
 
 import os
 from pathlib import Path
@@ -9,16 +9,9 @@ from layerzoo.checkpoint.components import is_trusted, untrusted
 from layerzoo.errors import UserError
 from layerzoo.runner.catalog import Catalog
 from layerzoo.runner.config import amend, compose, given_overrides, settle
-from layerzoo.runner.data_setup import load_data
-from layerzoo.runner.display import say, summary
 from layerzoo.runner.launch import launch
 from layerzoo.runner.overrides import Override, rewrite
-from layerzoo.runner.remedies import remedies
-from layerzoo.runner.run import run_test
-from layerzoo.runner.run_folder import Config, RunFolder, to_json
-from layerzoo.runner.task_setup import restore_task
-from layerzoo.runner.trainer_setup import Rank
-from layerzoo.runner.world import World, local_ranks
+from layerzoo.runner.world import local_ranks
 
 _OUR_SOURCES = [f"layerzoo.data.{name}" for name in sources.__all__ if name.startswith("load_")]
 
@@ -60,27 +53,4 @@ def evaluate(
     if not ("data._target_" in given or is_trusted(source, trust) or source in known):
         raise untrusted(source)
     ranks = local_ranks(config["trainer"])
-    launch(f"{__name__}:evaluate_on_rank", ranks, checkpoint.path, config, trust, as_json)
-
-
-def evaluate_on_rank(
-    world: World, path: Path, config: Config, trust: list[str], as_json: bool
-) -> None:
-    folder = RunFolder(config["output_dir"]) if config["output_dir"] else None
-    if folder and world.rank == 0 and folder.holds_run():
-        raise UserError(f"{folder.path} already holds results. Choose another output_dir.")
-    rank = Rank(config["trainer"], world)
-    with remedies(config, trust), rank.running():
-        checkpoint = read_checkpoint(path)
-        description = checkpoint.description
-        task = restore_task(checkpoint, trust)
-        data = load_data(config, getattr(task, "model", None), world, description, trust)
-        if data.example is not None and description.model:
-            found = 0 if data.example.features is None else data.example.features.shape[2]
-            if found != (expected := description.in_features):
-                raise UserError(f"The model takes {expected} features, and the data has {found}.")
-        trainer = rank.trainer(default_root_dir=rank.settings.default_root_dir)
-        result = {**run_test(trainer, task, data, folder), "checkpoint": str(checkpoint.path)}
-        say(to_json(result).rstrip() if as_json else summary(result))
-        if folder and world.rank == 0:
-            folder.write_result(result)
+    launch("layerzoo.runner.run:evaluate", ranks, checkpoint.path, config, trust, as_json)

@@ -1,6 +1,7 @@
-"""One rank's part in a training run."""
+"""One rank's part in a training run, or in an evaluation."""
 
 import contextlib
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer, seed_everything
@@ -19,8 +20,8 @@ from layerzoo.runner.loggers import build_loggers, close_loggers, open_loggers
 from layerzoo.runner.monitor import Monitor, monitor_of
 from layerzoo.runner.recorder import Recorder
 from layerzoo.runner.remedies import remedies
-from layerzoo.runner.run_folder import Config, RunFolder
-from layerzoo.runner.task_setup import assemble_task, describe, task_class
+from layerzoo.runner.run_folder import Config, RunFolder, to_json
+from layerzoo.runner.task_setup import assemble_task, describe, restore_task, task_class
 from layerzoo.runner.trainer_setup import Rank, allow_tf32, build_callbacks
 from layerzoo.runner.world import World
 
@@ -76,7 +77,7 @@ def train(world: World, config: Config, sweeper_mode: str | None) -> None:
             tested = (folder.best if recorder.best else folder.last) if saves else None
             if tested and writes:  # Lightning hands the weights to the other ranks
                 task.load_state_dict(read_checkpoint(tested).contents["state_dict"])
-            result = run_test(trainer, task, data, None if is_trial else folder)
+            result = _test(trainer, task, data, None if is_trial else folder)
             if is_trial:
                 say("The trial with trainer.fast_dev_run passed. Nothing was saved.")
             elif writes:
@@ -88,6 +89,27 @@ def train(world: World, config: Config, sweeper_mode: str | None) -> None:
                 say(f"{summary(result)}\nSaved in {folder.path}")
             if profiler:
                 say(f"The profiler's reports are in {profiler.dirpath}")
+
+
+def evaluate(world: World, path: Path, config: Config, trust: list[str], as_json: bool) -> None:
+    folder = RunFolder(config["output_dir"]) if config["output_dir"] else None
+    if folder and world.rank == 0 and folder.holds_run():
+        raise UserError(f"{folder.path} already holds results. Choose another output_dir.")
+    rank = Rank(config["trainer"], world)
+    with remedies(config, trust), rank.running():
+        checkpoint = read_checkpoint(path)
+        description = checkpoint.description
+        task = restore_task(checkpoint, trust)
+        data = load_data(config, getattr(task, "model", None), world, description, trust)
+        if data.example is not None and description.model:
+            found = 0 if data.example.features is None else data.example.features.shape[2]
+            if found != (expected := description.in_features):
+                raise UserError(f"The model takes {expected} features, and the data has {found}.")
+        trainer = rank.trainer(default_root_dir=rank.settings.default_root_dir)
+        result = {**_test(trainer, task, data, folder), "checkpoint": str(checkpoint.path)}
+        say(to_json(result).rstrip() if as_json else summary(result))
+        if folder and world.rank == 0:
+            folder.write_result(result)
 
 
 def _monitor(config: Config, data: Data, task: type, sweeper_mode: str | None) -> Monitor | None:
@@ -108,7 +130,7 @@ def _monitor(config: Config, data: Data, task: type, sweeper_mode: str | None) -
     return None
 
 
-def run_test(
+def _test(
     trainer: Trainer, task: LightningModule, data: Data, folder: RunFolder | None
 ) -> dict[str, Any]:
     """`folder` gets the test's tables and pictures."""
