@@ -43,11 +43,11 @@ def train(world: World, config: Config, sweeper_mode: str | None) -> None:
         seed_everything(config["seed"] % 2**32, verbose=False)
         stored = resumed.description if resumed else None
         data = load_data(config, locate("model", config["model"]), world, stored)
-        choice = data.task if config["task"] == "auto" else config["task"]
-        description = describe(config, data, task_class(choice))
-        monitor = _monitor(config, data, task_class(choice), sweeper_mode)
+        task_type = task_class(data.task if config["task"] == "auto" else config["task"])
+        description = describe(config, data, task_type)
+        monitor = _monitor(config, data, task_type, sweeper_mode)
         watched = monitor or _TRAINING_LOSS
-        task = assemble_task(config, choice, description, watched, rank)
+        task = assemble_task(task_type, description, watched, rank)
         model = getattr(task, "model", task)
         if resumed:
             resuming.check_same_data(resumed, description)

@@ -70,9 +70,9 @@ def describe(config: Config, data: Data, task: type) -> Description:
 
 
 def assemble_task(
-    config: Config, choice: Any, description: Description, monitor: Monitor, rank: Rank
+    task_type: type, description: Description, monitor: Monitor, rank: Rank
 ) -> LightningModule:
-    task_type = task_class(choice)
+    config = description.config
     parts: dict[str, Any] = {}
     if description.model:
         parts["model"] = model = build_model(description.model, description.layer)
@@ -95,7 +95,7 @@ def assemble_task(
     sections = ("model", "loss", "optimizer", "scheduler")
     if unused := [name for name in sections if name not in parts or not takes(task_type, name)]:
         say(f"note: {task_type.__name__} is handed no {', '.join(unused)} from the config")
-    task = _instantiate(choice, description, **parts)  # named for `scheduler`, which runs later
+    task = _instantiate(task_type, description, **parts)  # named for `scheduler`, which runs later
     return task
 
 
@@ -104,19 +104,18 @@ def restore_task(checkpoint: Checkpoint, trust: list[str]) -> LightningModule:
     choice = stored if isinstance(stored, dict) else description.task
     if choice == "custom":
         raise UserError(f"{checkpoint.path} is of a task of your own. Test it with a Trainer.")
-    if not takes(task_class(choice, trust), "model"):
-        task = _instantiate(choice, description, trust)
+    task_type = task_class(choice, trust)
+    if not takes(task_type, "model"):
+        task = _instantiate(task_type, description, trust)
         task.load_state_dict(checkpoint.contents["state_dict"])
         return task
     parts = {"model": checkpoint.model(trust), "loss": checkpoint.loss(trust)}
-    return _instantiate(choice, description, trust, **parts, optimizer=None, scheduler=None)
+    return _instantiate(task_type, description, trust, **parts, optimizer=None, scheduler=None)
 
 
-def _instantiate(
-    choice: str | Spec, description: Description, trust: Trust = None, **parts: Any
-) -> LightningModule:
+def _instantiate(task: type, description: Description, trust: Trust = None, **parts: Any) -> Any:
     """`parts` are the model, the loss, the optimizer and the scheduler, for whoever takes them."""
-    task, options = task_class(choice, trust), choice if isinstance(choice, dict) else {}
+    options = choice if isinstance(choice := description.config.get("task"), dict) else {}
     parts |= {"class_names": description.class_names, "num_classes": len(description.class_names)}
     parts |= {"one_hot": bool((description.loss or {}).get("one_hot"))}
     given = {key: part for key, part in parts.items() if takes(task, key) and key not in options}
