@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from layerzoo.checkpoint.components import Trust, factory, locate
+from layerzoo.checkpoint.components import Spec, Trust, factory, locate
 from layerzoo.checkpoint.format import Description, plain
 from layerzoo.checkpoint.options import check_least, check_options, named_parameters, read_settings
 from layerzoo.data import transforms
@@ -43,11 +43,7 @@ class DataSettings:
         check_least("data", vars(self), batch_size=1, num_points=1, split_seed=0, num_workers=0)
         if not 0 <= self.val_fraction < 1:
             raise UserError(f"data.val_fraction must be in [0, 1), got {self.val_fraction}.")
-        self.augmentation()
-
-    def augmentation(self) -> Augmentation:
         check_options("data.augment", Augmentation, self.augment, supplied=["up_axis"])
-        return Augmentation(self.up_axis, **self.augment)
 
 
 @dataclass(frozen=True)
@@ -75,14 +71,16 @@ def load_data(
     settings, prepared = read_settings("data", DataSettings, spec), stored and stored.preprocessing
     if settings.packed is None:
         settings = dataclasses.replace(settings, packed=getattr(model, "packed", False) is True)
-    steps = _transforms(settings, trust) if votes > 1 or not test_only else []
+    augmentation = Augmentation(settings.up_axis, **settings.augment)
+    listed = (_transform(number, each, trust) for number, each in enumerate(settings.transforms))
+    steps = [augmentation, *listed] if votes > 1 or not test_only else []
     common = dataclasses.asdict(settings)
     offered = {**common, "preprocessing": prepared or None, "test_only": test_only}
     trust = None if trust is None else [*trust, spec["_target_"]]
     named = named_parameters(locate("data", spec, trust))
     loaded = factory("data", spec, offered=offered, also=common, trust=trust)()
     if isinstance(loaded, LightningDataModule):
-        wanted = {"augment": settings.augmentation().steps(), "votes": votes > 1}
+        wanted = {"augment": augmentation.steps(), "votes": votes > 1}
         for key in ("augment", "transforms", "vector_fields", "val_fraction", "votes"):
             if wanted.get(key, common.get(key)) and key not in named and not test_only:
                 name = key if key == "votes" else f"data.{key}"
@@ -121,19 +119,15 @@ def load_data(
     return _of_splits(module, shared | splits.preprocessing)
 
 
-def _transforms(settings: DataSettings, trust: Trust) -> list[Any]:
-    steps: list[Any] = [settings.augmentation()]
-    for number, spec in enumerate(settings.transforms):
-        package, _, name = str(spec.get("_target_")).rpartition(".")
-        found = getattr(transforms, name, None) if package == "layerzoo.data" else None
-        is_ours = isinstance(found, type) and issubclass(found, transforms.Transform)
-        allowed = [*trust, spec["_target_"]] if is_ours and trust is not None else trust
-        section = f"data.transforms.{number}"
-        if isinstance(locate(section, spec, allowed), type):
-            steps.append(factory(section, spec, trust=allowed)())
-        else:  # a function of the batch and the generator
-            steps.append(factory(section, spec, positional=2, trust=allowed))
-    return steps
+def _transform(number: int, spec: Spec, trust: Trust) -> Any:
+    section = f"data.transforms.{number}"
+    package, _, name = str(spec.get("_target_")).rpartition(".")
+    found = getattr(transforms, name, None) if package == "layerzoo.data" else None
+    if trust is not None and isinstance(found, type) and issubclass(found, transforms.Transform):
+        trust = [*trust, spec["_target_"]]
+    if isinstance(locate(section, spec, trust), type):
+        return factory(section, spec, trust=trust)()
+    return factory(section, spec, positional=2, trust=trust)  # takes the batch and the generator
 
 
 def _of_splits(module: CloudDataModule, preprocessing: dict[str, Any]) -> Data:
