@@ -2,7 +2,6 @@
 
 import math
 import os
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -88,17 +87,6 @@ class Curves(Callback):
 
     def before_writing(self, trainer: Trainer) -> None:
         """For a subclass: the epoch's row is in `rows`."""
-
-    def costs(self) -> dict[str, float | None]:
-        """Medians over the epochs, without the first, which builds and warms up."""
-        rows = self.rows[1:] or self.rows
-        if not rows:
-            return dict.fromkeys(("step_time_ms", "epoch_time_s", "peak_memory_mb"))
-        return {
-            "step_time_ms": statistics.median(row["step_time_ms"] for row in rows),
-            "epoch_time_s": statistics.median(row["epoch_time_s"] for row in rows),
-            "peak_memory_mb": max(row["peak_memory_mb"] for row in self.rows),
-        }
 
     @property
     def shown(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from statistics import median
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -77,7 +78,11 @@ class Recorder(Curves, Checkpoint):
 
     def result(self) -> dict[str, Any]:
         """The training's part of result.json."""
-        result: dict[str, Any] = {"epochs": len(self.rows), **self.costs()}
+        result: dict[str, Any] = {"epochs": len(self.rows)}
+        steady = self.rows[1:] or self.rows  # the first epoch builds and warms up
+        for name in ("step_time_ms", "epoch_time_s"):
+            result[name] = median(row[name] for row in steady) if steady else None
+        result["peak_memory_mb"] = max((row["peak_memory_mb"] for row in self.rows), default=None)
         if self._monitor and self.best:
             result |= {"val": self.best["val"], "best_epoch": self.best["epoch"]}
             result |= {"monitor": self._monitor.name, "score": self.best["score"]}
