@@ -51,11 +51,8 @@ def _labels(configs: tuple[Config, ...]) -> list[dict[str, str]]:
 
     for key in dict.fromkeys(key for flat in settings for key in flat):
         values = [str(flat.get(key, "-")) for flat in settings]
-        seen: dict[tuple[Any, ...], set[str]] = {}
-        for choice, value in zip(choices, values, strict=True):
-            origin = (choice.get(group) for group in ("experiment", "data", key.partition(".")[0]))
-            seen.setdefault(tuple(origin), set()).add(value)
-        if any(len(found) > 1 for found in seen.values()):
+        origins = [(c.get("experiment"), c.get("data"), c.get(key.split(".")[0])) for c in choices]
+        if len(set(zip(origins, values, strict=True))) > len(set(origins)):
             for label, value in zip(labels, values, strict=True):
                 label[key] = value
     return labels if labels[0] else [{"model": str(c.get("model"))} for c in choices]
