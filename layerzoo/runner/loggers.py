@@ -12,8 +12,6 @@ from layerzoo.checkpoint.components import Spec, factory, is_switched_off
 from layerzoo.errors import UserError
 from layerzoo.runner.run_folder import Config, RunFolder
 
-_PACKAGES = {"TensorBoard": "tensorboard", "Wandb": "wandb", "MLFlow": "mlflow"}
-
 
 class TensorBoard(TensorBoardLogger):
     """Stays open after the fit, so that the test's scores join the same file of events."""
@@ -64,8 +62,6 @@ def _build(key: str, spec: Any, folder: RunFolder) -> Logger | None:
         return None
     try:
         return factory(key, spec, defaults={"save_dir": str(folder.path)})()
-    except ImportError as error:
-        name = spec["_target_"]
-        package = next((package for part, package in _PACKAGES.items() if part in name), None)
-        fix = f"pip install {package}" if package else str(error)
-        raise UserError(f"{name} needs a package that is missing: {fix}") from error
+    except ImportError as error:  # Lightning's says what to install
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"{spec['_target_']} needs a package that is missing. {reason}") from error
