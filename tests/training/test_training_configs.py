@@ -27,6 +27,22 @@ def test_help_lists_the_options_without_importing_torch(tmp_path):
     assert "hydra" in imported and not {"torch", "lightning", "numpy"} & imported
 
 
+def test_the_other_commands_give_help_without_importing_torch(tmp_path):
+    code = (
+        "import sys; from layerzoo.cli import main\n"
+        "for name in 'evaluate predict export compare build doctor'.split():\n"
+        "    assert main([name, '--help']) == 0\n"
+        "assert 'torch' not in sys.modules"
+    )
+    assert finish(start("-c", code, cwd=tmp_path))[0].count("usage: layerzoo ") == 6
+
+
+def test_a_signal_during_a_commands_imports_gets_one_message(tmp_path):
+    (tmp_path / "torch.py").write_text("import signal; signal.raise_signal(signal.SIGTERM)")
+    process = start("-m", "layerzoo", "predict", "run", "scan.las", "--out=out", cwd=tmp_path)
+    assert finish(process, 143)[1] == "Stopped by SIGTERM.\n"
+
+
 @pytest.mark.parametrize(("group", "name"), EVERY_OPTION)
 def test_every_built_in_config_composes(group, name):
     config = config_of(f"{group}={name}")

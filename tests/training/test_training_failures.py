@@ -1,4 +1,5 @@
 import errno
+import importlib.util
 import os
 import sys
 
@@ -94,6 +95,12 @@ def test_a_failed_import_inside_a_users_package_is_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     assert "absent_dependency" in refusal("train", *TINY, "model._target_=my_package.nets.Net")
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("mlflow")), reason="mlflow is installed")
+def test_a_logger_without_its_package_says_what_to_install(tmp_path):
+    message = refusal("train", *QUICK, *TINY, "logger=mlflow", f"output_dir={tmp_path}")
+    assert "pip install -U 'mlflow" in message
 
 
 def test_resume_needs_a_run(tmp_path):
