@@ -5,16 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from layerzoo.data.augment import Augmentation
 from layerzoo.data.batches import IGNORE, Batch, PackedBatch
-from layerzoo.data.scene_transforms import (
-    Clamp,
-    Color,
-    Elastic,
-    Mix3D,
-    Paste,
-    Subsample,
-    SwapBands,
-    Voxelize,
-)
+from layerzoo.data.mixing import Mix3D, Paste, Plant, SwapBands
+from layerzoo.data.scene_transforms import Clamp, Color, Elastic, Subsample, Voxelize
 from layerzoo.data.sets import CloudSet, Splits, StreamedSet
 from layerzoo.data.transforms import (
     Jitter,
@@ -53,6 +45,7 @@ __all__ = [
     "Mix3D",
     "PackedBatch",
     "Paste",
+    "Plant",
     "Rotate",
     "Scale",
     "Shift",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +10,10 @@ from torch import Generator, Tensor
 
 from layerzoo.data.batches import AnyBatch, Batch, PackedBatch
 from layerzoo.data.bounds import check_bounds, clamped
-from layerzoo.data.transforms import _PLAIN, Geometry, Rotate, Shuffle, Transform, _uniform
+from layerzoo.data.transforms import _PLAIN, Geometry, Shuffle, Transform, _uniform
 from layerzoo.errors import UserError
 from layerzoo.ops import reduce_segments, voxelize
-from layerzoo.ops._checks import as_count, as_number, as_positive, check_choice
+from layerzoo.ops._checks import as_count, as_number, as_positive
 
 # Elastic noise repeats after this many cells, so that no cloud's extent has to be known.
 _NOISE_CELLS = 48
@@ -33,92 +33,13 @@ class Voxelize(Transform):
         as_positive("size", self.size)
 
     def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
-        batch = _packed(self, batch)
+        batch = require_packed(self, batch)
         voxels = voxelize(batch.points, self.size, offsets=batch.offsets)
         rows = torch.arange(len(batch.points), device=generator.device)
         # A lot above each row's number, in the 53 bits that float64 holds exactly.
         lots = torch.randint(2**20, rows.shape, generator=generator, device=rows.device)
         winners = voxels.pool((lots * 2**32 + rows).double(), "max").long() % 2**32
-        return _rows(batch, winners, voxels.offsets)
-
-
-@dataclass(frozen=True)
-class Mix3D:
-    """Merges clouds 0 and 1, 2 and 3 and so on, in this share of batches (Nekrasov et al. 2021).
-
-    The second cloud of a pair is left empty.
-    """
-
-    probability: float = 0.8
-
-    def __post_init__(self) -> None:
-        as_number("probability", self.probability, 0, 1)
-
-    def __call__(self, batch: Any, generator: Generator) -> Any:
-        offsets = _packed(self, batch).offsets
-        merged = offsets.clone()
-        merged[1:-1:2] = offsets[2::2]
-        is_mixed = _uniform(generator, 0, 1) < self.probability
-        return batch._replace(offsets=torch.where(is_mixed, merged, offsets))
-
-
-@dataclass(frozen=True)
-class Paste(Transform):
-    """Adds to each packed cloud the points of `classes` from `copies` of the next ones.
-
-    They are turned about the up axis, so they keep their distance from a sensor at the origin, and
-    with it their density (Xiao et al. 2022). It waits for the device once.
-    """
-
-    classes: Sequence[int]
-    copies: int = 1
-
-    def __post_init__(self) -> None:
-        as_count("copies", self.copies)
-        for number in self.classes:
-            as_count("each of classes", number)
-
-    def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
-        batch = _packed(self, batch)
-        clouds = torch.arange(batch.num_clouds, device=generator.device)
-        rows = torch.isin(batch.labels, batch.labels.new_tensor(self.classes)).nonzero()[:, 0]
-        chosen = _rows(batch, rows, torch.searchsorted(rows, batch.offsets))
-        parts = [batch, *(Rotate()(chosen, generator, geometry) for _ in range(self.copies))]
-        homes = [part.spread((clouds - n) % batch.num_clouds) for n, part in enumerate(parts)]
-        points, labels, _, features = zip(*parts, strict=True)
-        joined = batch._replace(
-            points=torch.cat(points),
-            labels=torch.cat(labels),
-            features=None if batch.features is None else torch.cat(features),
-        )
-        return _regrouped(joined, torch.cat(homes))
-
-
-@dataclass(frozen=True)
-class SwapBands(Transform):
-    """Hands every other band of each packed cloud to the next cloud, in this share of batches.
-
-    Bands are ranges of an angle as a sensor at the origin sees it: of the azimuth (Xiao et al.
-    2022) or of the inclination (Kong et al. 2023). Each spans `width` radians, from anywhere.
-    """
-
-    angle: Literal["azimuth", "inclination"]
-    width: float
-    probability: float = 1.0
-
-    def __post_init__(self) -> None:
-        check_choice("angle", self.angle, ("azimuth", "inclination"))
-        as_positive("width", self.width)
-        as_number("probability", self.probability, 0, 1)
-
-    def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
-        batch = _packed(self, batch)
-        x, y, z = batch.points.roll(2 - "xyz".index(geometry.up_axis), dims=1).unbind(1)
-        angles = y.atan2(x) if self.angle == "azimuth" else z.atan2(x.hypot(y))
-        start, lot = _uniform(generator, 0, 1, 2)
-        moves = ((angles / (2 * self.width) + start) % 1 < 0.5) & (lot < self.probability)
-        clouds = torch.arange(batch.num_clouds, device=generator.device)
-        return _regrouped(batch, (batch.spread(clouds) + moves) % batch.num_clouds)
+        return take_rows(batch, winners, voxels.offsets)
 
 
 @dataclass(frozen=True)
@@ -192,7 +113,7 @@ class Color(Transform):
             as_count("each of columns", column)
 
     def __call__(self, batch: Any, generator: Generator, geometry: Geometry = _PLAIN) -> Any:
-        batch = _packed(self, batch)
+        batch = require_packed(self, batch)
         width = 0 if batch.features is None else batch.features.shape[1]
         if max(self.columns, default=width) >= width:
             raise UserError(
@@ -239,7 +160,7 @@ class Subsample(Transform):
         )
 
 
-def _packed(transform: object, batch: AnyBatch) -> Any:
+def require_packed(transform: object, batch: AnyBatch) -> Any:
     if not isinstance(batch, PackedBatch) or not batch.labels_per_point:
         raise UserError(
             f"{type(transform).__name__} takes packed batches with a label for each point. "
@@ -248,13 +169,6 @@ def _packed(transform: object, batch: AnyBatch) -> Any:
     return batch
 
 
-def _regrouped(batch: PackedBatch, homes: Tensor) -> PackedBatch:
-    """With each row in the cloud that `homes` names."""
-    homes, order = homes.sort(stable=True)
-    clouds = torch.arange(batch.num_clouds + 1, device=homes.device)
-    return _rows(batch, order, torch.searchsorted(homes, clouds))
-
-
-def _rows(batch: PackedBatch, rows: Tensor, offsets: Tensor) -> PackedBatch:
+def take_rows(batch: PackedBatch, rows: Tensor, offsets: Tensor) -> PackedBatch:
     features = None if batch.features is None else batch.features[rows]
     return PackedBatch(batch.points[rows], batch.labels[rows], offsets, features)

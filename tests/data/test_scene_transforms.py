@@ -11,16 +11,19 @@ from layerzoo.data import (
     Mix3D,
     PackedBatch,
     Paste,
+    Plant,
     Subsample,
     SwapBands,
     Voxelize,
 )
+from layerzoo.data.transforms import Geometry
 from layerzoo.errors import UserError
 
 TRANSFORMS = [
     Voxelize(0.5),
     Mix3D(),
     Paste([1]),
+    Plant([1, 2], ground=0, probability=1),
     Elastic(0.5, 1),
     Color(),
     Clamp(None),
@@ -80,6 +83,49 @@ def test_paste_turns_the_next_clouds_objects_about_the_sensor(device):
     assert_close(pasted.points[:, 2], before[:, 2])
     assert_close(pasted.points.norm(dim=1), before.norm(dim=1))
     assert (pasted.points != before).any(dim=1).sum() == 20
+
+
+def yard(slope, level, objects, device):
+    """Ground of class 0 within 6 m, and objects (x, height, class). A feature holds the height."""
+    x, y = torch.cartesian_prod(*[torch.arange(-6, 6.1, 0.1)] * 2).T
+    at, heights, labels = torch.tensor(objects).reshape(-1, 3).T
+    x, y, heights = torch.cat([x, at]), torch.cat([y, 0 * at]), torch.cat([0 * x, heights])
+    points = torch.stack([x, y, level + slope * x + heights], dim=1)
+    labels = torch.cat([torch.zeros(len(x) - len(at)), labels]).long()
+    return points.to(device), labels.to(device), heights[:, None].to(device)
+
+
+@pytest.mark.parametrize("up", ["z", "x"])
+def test_plant_stands_the_next_clouds_low_objects_on_this_ground(up, device):
+    wanted, tall, unlisted, far = (2, 1.0, 1), (3, 3.5, 1), (1, 0.7, 2), (9.2, 0.4, 1)
+    yards = [
+        yard(0.2, 5, [(4, 2.0, 1)], device),
+        yard(0, -3, [wanted, tall, unlisted, far], device),
+    ]
+    points, labels, heights = map(torch.cat, zip(*yards, strict=True))
+    first, turn = len(yards[0][0]), 1 + "xyz".index(up)
+    offsets = torch.tensor([0, first, len(points)], device=device)
+    batch = PackedBatch(points.roll(turn, dims=1), labels, offsets, heights)
+    planted = Plant([1], ground=0, probability=1)(batch, seeded(device), Geometry(up))
+    assert planted.offsets.tolist() == [0, first + 1, len(points) + 2]
+    is_new = torch.zeros_like(planted.labels, dtype=torch.bool)
+    is_new[[first, -1]] = True
+    assert torch.equal(planted.points[~is_new], points.roll(turn, dims=1))
+    assert planted.labels[is_new].tolist() == [1, 1]
+    assert planted.features[is_new].tolist() == [[1.0], [2.0]]
+    x, y, z = planted.points[is_new].roll(-turn, dims=1).cpu().T
+    assert_close(x.hypot(y), torch.tensor([2.0, 4.0]))
+    assert (y != 0).all()
+    assert_close(z, torch.tensor([5 + 0.2 * x[0] + 1, -3 + 2]), rtol=0, atol=0.011)
+
+
+def test_plant_takes_nothing_without_ground_or_without_its_lot(device):
+    batch = batch_of([20, 20], device)
+    assert len(Plant([1], 0, 9, 9, probability=1)(batch, seeded(device)).points) == 48
+    assert_close(Plant([1], 0, 9, 9, probability=0)(batch, seeded(device)), batch)
+    assert_close(Plant([1], 7, 9, 9, probability=1)(batch, seeded(device)), batch)
+    batch.labels[20::5] = 4
+    assert_close(Plant([1], 0, 9, 9, probability=1)(batch, seeded(device)), batch)
 
 
 @pytest.mark.parametrize("angle", ["azimuth", "inclination"])
