@@ -6,6 +6,7 @@ data:
   classes: null # such as {ground: [2], vegetation: [3, 4, 5]}; null: a class for each code
   features: [] # fields that the model sees, such as [intensity, red, green, blue]
   heights: true # it also sees each point's height above the ground
+  height_steps: [] # in file units, such as [0, 0.5, 1.5]: and a finer height, between each two
   voxel_size: null # in file units: it sees one point of each voxel; null: every point
   crop_size: null # in file units: the side of a crop; null: one that holds about num_points
   num_points: 4096 # of a padded crop

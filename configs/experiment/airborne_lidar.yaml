@@ -16,9 +16,11 @@ data:
     high_vegetation: [5]
     building: [6]
   features: [intensity, return_number, number_of_returns]
+  # Vegetation is low up to 0.5 m, and medium up to 1.5 m.
+  height_steps: [-0.05, 0, 0.04, 0.08, 0.15, 0.3, 0.5, 0.8, 1.2, 1.5, 1.9, 2.5, 4, 8]
   crop_size: 16.0
-  batch_size: 6
-  samples_per_epoch: 1200
+  batch_size: 10
+  samples_per_epoch: 2000
   point_dropout: 0.5
   feature_noise: 0.3
   augment:
@@ -26,13 +28,17 @@ data:
     shift: 0.4 # so that the ground meets the voxels at any height
   transforms:
     - {_target_: layerzoo.data.Color, columns: [0], contrast: 0.0, shift: 0.0, noise: 0.03}
+    # A few tiles hold few cars and bushes, and a network would learn them by their surroundings.
+    - {_target_: layerzoo.data.Mix3D, probability: 0.5}
+    - {_target_: layerzoo.data.SwapBands, angle: azimuth, width: 0.8, probability: 0.5}
+    - {_target_: layerzoo.data.Plant, classes: [0, 2, 3, 4], ground: 1}
 model:
-  voxel_size: 0.4 # twice the points' spacing, so that a voxel has neighbours
+  voxel_size: 0.2 # the points' spacing
   point_width: 32 # grass and the ground below it share a voxel
-  widths: [32, 32, 48, 64, 64]
-  depths: [1, 1, 1, 1]
-  decoder_widths: [32, 32, 48, 64]
-  decoder_depths: [1, 1, 1, 1]
+  widths: [32, 32, 48, 64, 64, 64]
+  depths: [1, 1, 1, 1, 1]
+  decoder_widths: [32, 32, 48, 64, 64]
+  decoder_depths: [1, 1, 1, 1, 1]
 optimizer:
   lr: 0.01
   weight_decay: 0.2

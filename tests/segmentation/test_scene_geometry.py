@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 def preprocessing(num_points=64, features=(), crop_size=10.0, heights=False, **more):
     more = {"voxel_size": None, "up_axis": "z", **more}
     layout = Layout(list(features), heights, crop_size=crop_size, **more)
-    channels = len(features) + HEIGHT_SCALES * heights
+    channels = len(features) + HEIGHT_SCALES * heights + len(layout.height_steps[1:])
     unscaled = [0.0] * channels, [1.0] * channels
     return Preprocessing("label", {"a": [0], "b": [1]}, layout, num_points, *unscaled)
 
@@ -102,6 +102,35 @@ def test_heights_pass_under_houses_on_a_slope():
     metres, codes = scene.features[:, -2].sinh() * 0.1, scene.features[:, 0]
     assert metres[codes == GROUND].median() < 0.5
     assert metres[codes == HOUSE].min() > 2
+
+
+def stepped(points, steps, device):
+    """The scene's x and y, and its features of the steps."""
+    settings = preprocessing(crop_size=16.0, heights=True, height_steps=steps)
+    scene = prepared(PointCloud(points), settings, device)
+    return *scene.points.numpy().T[:2], scene.features[:, :-HEIGHT_SCALES].numpy()
+
+
+def test_height_steps_resolve_a_hedge_on_a_slope(device, monkeypatch):
+    def height(x, y):
+        is_hit = (x * 1000).astype(int) % 3 > 0
+        return np.where((abs(y - 10) < 1) & is_hit, 0.3 + x / 10, 0)
+
+    monkeypatch.setattr("layerzoo.data.scenes.terrain._POINTS_AT_ONCE", 3000)
+    x, y = RNG(0).uniform(0, 20, (2, 10_000))
+    points = np.column_stack([x, y, 100 + 0.05 * x + 0.03 * y + height(x, y)])
+    x, y, climbed = stepped(points, [-1.0, 0.5, 1.5, 2.0], device)
+    expected = np.clip((height(x, y)[:, None] - [-1, 0.5, 1.5]) / [1.5, 1, 0.5], 0, 1)
+    assert abs(climbed - expected).max() < 0.06
+    assert abs(climbed - expected).mean() < 0.003
+
+
+def test_height_steps_take_the_coarsest_height_far_from_the_ground(device):
+    x, y = RNG(0).uniform(-25, 25, (2, 10_000))
+    points = np.column_stack([x, y, 7.0 * (np.maximum(abs(x), abs(y)) < 10)])
+    x, y, climbed = stepped(points, [0.0, 10.0], device)
+    roof = np.maximum(abs(x), abs(y)) < 10
+    np.testing.assert_allclose(climbed[:, 0], 0.7 * roof, atol=1e-4)
 
 
 def coarsest_heights(terrain, version, device=CPU):
@@ -220,12 +249,14 @@ def test_a_packed_model_gets_a_sweep_whole_and_in_the_sensors_frame():
 
 
 @pytest.mark.parametrize("order", ["shuffled", "in lines"])
-@pytest.mark.parametrize("voxel_size", [None, 1.1])
-def test_tiles_leave_no_seams(order, voxel_size, device, monkeypatch):
+@pytest.mark.parametrize("voxel_size, steps", [(None, []), (1.1, []), (None, [-0.1, 0.1, 9.0])])
+def test_tiles_leave_no_seams(order, voxel_size, steps, device, monkeypatch):
     cloud = village(0, side=62)
     if order == "in lines":  # downwards, so that most cells lie below the first chunk's
         cloud = PointCloud(cloud.points[np.argsort(-cloud.points[:, 1])])
-    settings = preprocessing(48, crop_size=6.0, heights=True, voxel_size=voxel_size)
+    settings = preprocessing(
+        48, crop_size=6.0, heights=True, voxel_size=voxel_size, height_steps=steps
+    )
     small_tiles(monkeypatch, chunk=2000, tile=10**6)
     whole = first_class(touchy, cloud, settings, device)
     small_tiles(monkeypatch, chunk=2000, tile=900, memory=20_000)

@@ -124,12 +124,18 @@ def test_evaluation_keeps_the_scaling_and_needs_no_training_files(load, root):
     assert load(features=["intensity"], **stored).preprocessing == trained
     with pytest.raises(UserError, match=r"trained with data\.features"):
         load(**stored)
+    with pytest.raises(UserError, match=r"trained with data\.height_steps=\[\]"):
+        load(features=["intensity"], height_steps=[0, 1], **stored)
 
 
 @pytest.mark.parametrize(
     "settings, message",
     [
         ({"classes": {"a": [2], "b": [5, 2]}}, "code 2 is in a and in b"),
+        ({"height_steps": [1]}, "height_steps must be two or more rising numbers"),
+        ({"height_steps": [0, 1, 1]}, "height_steps must be two or more rising numbers"),
+        ({"height_steps": [0, float("inf")]}, "height_steps must be two or more rising numbers"),
+        ({"height_steps": [0, 1], "heights": False}, "needs data.heights=true"),
         ({"classes": {"a": [2]}}, "two classes or more"),
         ({"classes": {"a": ["2"], "b": [5]}}, "a needs whole numbers"),
         ({"classes": {"a": [40], "b": [41]}}, "has the codes 2, 5, 6, 7"),

@@ -126,6 +126,9 @@ class Scan:
         if layout.heights:
             z = voxels[:, 2].contiguous()
             heights = terrain.ground_heights(z, keys, *self._ground, layout.crop_size)
+            if steps := layout.height_steps:
+                climbed = terrain.stepped_heights(voxels, heights, steps, layout.crop_size)
+                features = torch.cat([features, climbed], dim=1)
             features = torch.cat([features, heights], dim=1)
         plan = Plan(keys, self._extent.to(device))
         scene = Scene(voxels, features, plan, voxel_of_record[inside], len(self.cores) == 1)

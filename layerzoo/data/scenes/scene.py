@@ -1,6 +1,6 @@
 """A tile of a scan, ready for cutting into crops: thinned, sorted by place, with its features."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ class Layout:
     crop_size: float
     up_axis: str
     version: int = LATEST_VERSION
+    height_steps: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from layerzoo.data.augment import Axis
@@ -29,6 +30,7 @@ class SceneSettings:
     num_points: int | None = None  # of a padded crop
     up_axis: Axis = "z"
     feature_noise: float = 0.0
+    height_steps: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         for name in ("voxel_size", "crop_size", "num_points", "max_points", "samples_per_epoch"):
@@ -38,6 +40,11 @@ class SceneSettings:
             raise UserError(f"data.point_dropout must lie in [0, 1), got {self.point_dropout}.")
         if not 0 <= self.feature_noise < math.inf:
             raise UserError(f"data.feature_noise must be 0 or more, got {self.feature_noise}.")
+        steps = list(self.height_steps)
+        if len(steps) == 1 or not all(a < b for a, b in pairwise([-math.inf, *steps, math.inf])):
+            raise UserError(f"data.height_steps must be two or more rising numbers, got {steps}.")
+        if steps and not self.heights:
+            raise UserError("data.height_steps needs data.heights=true; or set it to [].")
 
     @property
     def usual_points(self) -> int:

@@ -50,6 +50,7 @@ def load_scenes(
     vector_fields: Sequence[Any] = (),
     packed: bool = False,
     max_points: int = 100_000,
+    height_steps: Sequence[float] = (),
 ) -> Splits:
     """Crops of the files in `root`/train, and the whole files of `root`/test and `root`/val.
 
@@ -72,6 +73,7 @@ def load_scenes(
         vector_fields=vector_fields,
         packed=packed,
         max_points=max_points,
+        height_steps=height_steps,
     )
     files = find_scene_files(root, val_fraction, split_seed, test_only=test_only)
     return scene_splits(files, settings, preprocessing, test_only)
@@ -88,11 +90,13 @@ def scene_splits(
     trained = Preprocessing.from_dict(preprocessing) if preprocessing else None
     label_field, features, heights = settings.label_field, settings.features, settings.heights
     voxel_size, crop_size, up_axis = settings.voxel_size, settings.crop_size, settings.up_axis
+    steps = [float(step) for step in settings.height_steps]
     if trained:
         named = named or trained.classes
         _require_as_trained("classes", list(named), list(trained.classes))
         _require_as_trained("features", list(features), trained.layout.features)
         _require_as_trained("heights", heights, trained.layout.heights)
+        _require_as_trained("height_steps", steps, trained.layout.height_steps)
         label_field = label_field or trained.label_field
         crop_size = crop_size or trained.layout.crop_size
     if label_field is None or crop_size is None:
@@ -107,7 +111,7 @@ def scene_splits(
 
     version = trained.layout.version if trained else LATEST_VERSION
     voxel_size = voxel_size and float(voxel_size)
-    layout = Layout(list(features), heights, voxel_size, crop_size, up_axis, version)
+    layout = Layout(list(features), heights, voxel_size, crop_size, up_axis, version, steps)
     prepared = _prepare(files, SceneCache(data_cache(settings.cache_dir), layout, label_field))
     scenes = {
         split: [scene for file in members for scene in file.scenes]

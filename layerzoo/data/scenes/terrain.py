@@ -4,12 +4,14 @@ At one scale the ground is the morphological opening of the cells' lowest points
 slopes and passes under whatever is narrower than three cells.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from layerzoo.data.scenes.grid import BLOCK_BITS, ROW, pack, run_offsets, unpack
-from layerzoo.ops import reduce_neighbors, reduce_segments
+from layerzoo.data.scenes.grid import BLOCK_BITS, CROP_CELLS, ROW, pack, run_offsets, unpack
+from layerzoo.ops import ball_query, reduce_neighbors, reduce_segments
 
 # Cells of 1/64, 1/32, ... 1/2 of a crop: from a tuft of grass to a building. The last are blocks.
 HEIGHT_SCALES = BLOCK_BITS + 1
@@ -19,6 +21,12 @@ HEIGHT_UNIT = 1 / 200
 _LOWEST_WALL = 1 / 8
 # In blocks: how far from its walls a roof is recognised.
 _WIDEST_ROOF = 32
+# Ground lies less than a quarter of a cell at each of these scales, and of the finest one, above
+# that scale's opening. With the reach below, the fifth scale would look past a tile's margin.
+_GROUND_SCALES = [0, 1, 2, 3, 5]
+_GROUND_REACH = 1 / 4  # in crops
+_GROUND_NEIGHBORS = 8
+_POINTS_AT_ONCE = 2**20
 
 
 def ground_heights(
@@ -41,6 +49,33 @@ def ground_heights(
             ground = ground_of_block[torch.searchsorted(blocks, keys)]
         heights[scale] = z - ground.index_select(0, cell_of_point)
     return heights.div_(crop_size * HEIGHT_UNIT).asinh_().T
+
+
+def stepped_heights(
+    points: Tensor, heights: Tensor, steps: Sequence[float], crop_size: float
+) -> Tensor:
+    """How far each point has climbed from each of `steps` to the next, from 0 to 1, (N, S - 1).
+
+    Its height is that above the nearest other points on the ground, which `heights` pick out.
+    """
+    cell = crop_size / CROP_CELLS
+    heights = heights[:, _GROUND_SCALES].sinh_().mul_(crop_size * HEIGHT_UNIT)
+    limits = heights.new_tensor([(1 + 2**scale) * cell / 4 for scale in _GROUND_SCALES])
+    ground = points[(heights < limits).all(dim=1)]
+    plan, reach = ground[None, :, :2].contiguous(), crop_size * _GROUND_REACH
+    fitted = []
+    for start in range(0, len(points), _POINTS_AT_ONCE):
+        rows = slice(start, start + _POINTS_AT_ONCE)
+        part, coarsest = points[rows], heights[rows, -1]
+        index, squared = ball_query(
+            part[None, :, :2], plan, reach, _GROUND_NEIGHBORS + 1, select="nearest"
+        )
+        weights = torch.where(squared > 0, 1 / (squared.sqrt() + 0.4 * cell), 0)
+        total = weights.sum(dim=2).flatten()
+        level = reduce_neighbors(ground[None, :, 2:], index, "sum", weights=weights).flatten()
+        fitted.append(torch.where(total > 0, part[:, 2] - level / total, coarsest).float())
+    edges = heights.new_tensor(steps)
+    return (torch.cat(fitted)[:, None] - edges[:-1]).div_(edges.diff()).clamp_(0, 1)
 
 
 def lowest_by_key(keys: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
