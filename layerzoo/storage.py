@@ -1,15 +1,15 @@
-"""Writes that leave either the old file or the new one."""
+"""Writes a run's files, and says what to do where that fails."""
 
 import contextlib
 import csv
 import errno
 import io
-import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from layerzoo.atomic import atomic_write
 from layerzoo.errors import UserError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -17,19 +17,8 @@ _FORMULA = re.compile(r" *(?:[=@\t\r\n]|[-+](?![\d.]*(?:e[-+]?\d+)?$))")
 
 
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
-    # A sibling, because a rename is atomic only within one file system.
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with open(partial, "wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with writing(path), atomic_write(path, sole_writer=True) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 def png_of(figure: Any, dpi: int = 110) -> bytes:

@@ -24,9 +24,8 @@ def run(options: argparse.Namespace) -> int:
         with stop_on_signals():
             return _predict(options)
     except Stopped as stop:
-        raise Stopped(
-            stop.number, "The finished files are saved; --skip-existing goes on."
-        ) from None
+        stop.advice = "The finished files are saved; --skip-existing goes on."
+        raise
 
 
 def _predict(options: argparse.Namespace) -> int:

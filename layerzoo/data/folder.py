@@ -11,6 +11,7 @@ import numpy as np
 from filelock import FileLock
 
 from layerzoo import io
+from layerzoo.atomic import atomic_write
 from layerzoo.data.files import (
     about_file,
     data_cache,
@@ -23,7 +24,6 @@ from layerzoo.data.folder_layout import EXPECTED, FilesByClass, find_splits
 from layerzoo.data.objects import sample_object
 from layerzoo.data.sets import CloudSet, Splits, data_source
 from layerzoo.errors import UserError
-from layerzoo.io.atomic import atomic_write
 from layerzoo.processes import end_with_parent
 
 _CACHE_VERSION = 2  # Raise it when a file would give another sample.

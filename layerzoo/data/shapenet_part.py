@@ -5,11 +5,11 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from layerzoo.atomic import atomic_write
 from layerzoo.data.files import data_cache, digest, fingerprint, progress, refuse_bad_files
 from layerzoo.data.number_table import read_numbers
 from layerzoo.data.sets import IGNORE, Splits, StreamedSet, data_source
 from layerzoo.errors import UserError
-from layerzoo.io.atomic import atomic_write
 from layerzoo.text import read_text
 
 # The parts are numbered through the categories, in this order.

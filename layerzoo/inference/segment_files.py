@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layerzoo import io
+from layerzoo.atomic import remove_leftovers
 from layerzoo.data.scenes.chunks import file_chunks
 from layerzoo.data.scenes.memory import is_out_of_memory
 from layerzoo.data.scenes.shelf import Shelf
@@ -25,7 +26,6 @@ from layerzoo.inference.overlap import one_ahead
 from layerzoo.inference.predictor import Predictor, segmenter_of
 from layerzoo.inference.results import CONFIDENCE, LabelOptions, Result
 from layerzoo.inference.writer import Part, WritingProcess, picture_of, write_result
-from layerzoo.io.atomic import remove_leftovers
 
 # From this many bytes of input on, a process for writing repays its start.
 _WORTH_A_PROCESS = 2**23

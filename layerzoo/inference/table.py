@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from layerzoo.atomic import atomic_write, remove_leftovers
 from layerzoo.errors import UserError
 from layerzoo.inference.batch import printable
-from layerzoo.io.atomic import atomic_write, remove_leftovers
 from layerzoo.text import read_text
 
 _COLUMNS = ["file", "class", "confidence"]

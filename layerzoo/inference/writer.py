@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from layerzoo import io
+from layerzoo.atomic import atomic_write
 from layerzoo.errors import UserError
-from layerzoo.io.atomic import atomic_write
 from layerzoo.signals import ignoring_interrupts
 
 

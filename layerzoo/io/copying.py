@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from layerzoo.atomic import atomic_write
 from layerzoo.io import formats, kitti
-from layerzoo.io.atomic import atomic_write
 from layerzoo.io.cloud import FileFormatError
 from layerzoo.io.converting import convert
 from layerzoo.io.streaming import Copy, Feed, Samples

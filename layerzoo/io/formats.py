@@ -12,7 +12,7 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import ArrayLike
 
-from layerzoo.io.atomic import atomic_write
+from layerzoo.atomic import atomic_write
 from layerzoo.io.cloud import FileFormatError, PointCloud
 from layerzoo.io.streaming import Scan, Wanted, is_wanted
 

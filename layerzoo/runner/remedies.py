@@ -39,10 +39,8 @@ def _remedy_for(error: Exception, config: Config, trust: Trust) -> str | None:
             f"(now {data.get('batch_size')}; trainer.accumulate_grad_batches makes up for "
             f"it){_smaller_clouds(config)}, or set trainer.precision=bf16-mixed."
         )
-    if (
-        isinstance(error, Diverged)
-        and (last := RunFolder(config["output_dir"] or "").last).exists()
-    ):
+    last = RunFolder(config["output_dir"] or "").last
+    if isinstance(error, Diverged) and last.exists():
         return f"{error} To start from the last good weights, add init_from={last}"
     if _says(error, _UNUSED_PARAMETERS):
         return (

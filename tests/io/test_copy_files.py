@@ -12,8 +12,8 @@ import pytest
 from support.files import assert_same_cloud, in_pieces
 
 from layerzoo import io
+from layerzoo.atomic import atomic_write, remove_leftovers
 from layerzoo.io import lines
-from layerzoo.io.atomic import atomic_write, remove_leftovers
 from layerzoo.io.ply import copying as ply_copying
 
 SAMPLES = {"Label": np.arange(100, dtype="u1"), "score": np.float32(0.5)}

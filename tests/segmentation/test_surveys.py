@@ -172,7 +172,7 @@ def test_sigterm_loses_only_the_file_in_progress(segmenter, scans, out, monkeypa
 
 def test_what_sigkill_left_is_cleared_away(segmenter, scans, out, no_pictures):
     script = (
-        "import os, pathlib, sys; from layerzoo.io.atomic import atomic_write\n"
+        "import os, pathlib, sys; from layerzoo.atomic import atomic_write\n"
         "with atomic_write(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", script, out / NAMES[1]])

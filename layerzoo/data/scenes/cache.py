@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from layerzoo.atomic import atomic_write
 from layerzoo.data.files import about_file, digest, fingerprint
 from layerzoo.data.scenes import tiling
 from layerzoo.data.scenes.chunks import file_chunks
@@ -26,7 +27,6 @@ from layerzoo.data.scenes.scan import Scan, Tile, require_points
 from layerzoo.data.scenes.scene import Layout, Scene
 from layerzoo.data.scenes.shelf import Shelf
 from layerzoo.errors import UserError
-from layerzoo.io.atomic import atomic_write
 
 _VERSION = 3  # Raise it when a file would give another scene.
 _SUMMARY = "summary.json"

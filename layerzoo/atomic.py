@@ -12,12 +12,16 @@ from typing import BinaryIO
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Yields a hidden sibling of `path`, which takes its place if the block ends without error."""
+def atomic_write(path: Path, *, sole_writer: bool = False) -> Iterator[BinaryIO]:
+    """Yields a hidden sibling of `path`, which takes its place if the block ends without error.
+
+    A `sole_writer` always takes the same sibling, and so needs no `remove_leftovers`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{_tag(path)}.{uuid.uuid4().hex}.partial")
+    name = path.name if sole_writer else f"{_tag(path)}.{uuid.uuid4().hex}"
+    partial = path.with_name(f".{name}.partial")
     try:
-        with partial.open("xb") as stream:
+        with partial.open("wb") as stream:
             _lock(stream)
             yield stream
             stream.flush()
