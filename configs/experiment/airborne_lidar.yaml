@@ -20,7 +20,7 @@ data:
   height_steps: [-0.05, 0, 0.04, 0.08, 0.15, 0.3, 0.5, 0.8, 1.2, 1.5, 1.9, 2.5, 4, 8]
   crop_size: 16.0
   batch_size: 10
-  samples_per_epoch: 2000
+  samples_per_epoch: 1000
   point_dropout: 0.5
   feature_noise: 0.3
   augment:
