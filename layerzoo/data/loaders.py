@@ -189,6 +189,7 @@ class _StreamReader:
             _StreamedBatches(samples, feed.num_classes, feed.packed),
             batch_size=None,
             sampler=self._requests,
+            collate_fn=_in_one_block if workers and feed.device.type == "cuda" else None,
             num_workers=workers,
             persistent_workers=workers > 0,
             multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
@@ -232,6 +233,18 @@ class _StreamedBatches(Dataset):
             return collate(drawn, self._num_classes, packed=self._packed)
         except UserError as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
+
+
+def _in_one_block(batch: AnyBatch | UserError) -> AnyBatch | UserError:
+    """Each block that a worker sends costs the trainer a handshake, which holds up its step."""
+    if isinstance(batch, UserError):
+        return batch
+    parts = {name: part for name, part in batch._asdict().items() if part is not None}
+    words = [math.ceil(part.nbytes / 8) for part in parts.values()]
+    rooms = torch.empty(sum(words), dtype=torch.int64).split(words)
+    for (name, part), room in zip(parts.items(), rooms, strict=True):
+        parts[name] = room.view(part.dtype)[: part.numel()].view(part.shape).copy_(part)
+    return batch._replace(**parts)
 
 
 def _reader(samples: Samples, feed: Feed) -> _MemoryReader | _StreamReader:

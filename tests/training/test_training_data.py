@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 from support.cli import refusal, train
+from torch.utils.data import DataLoader
 
-from layerzoo.data import Batch, CloudSet, loaders
+from layerzoo.data import Batch, CloudSet, StreamedSet, loaders
 from layerzoo.data.augment import Augmentation
 from layerzoo.data.holdout import hold_out
 from layerzoo.data.loaders import EvaluationBatches, Feed, TrainingBatches
@@ -90,6 +91,29 @@ def test_batches_deal_each_sample_once(device, monkeypatch, count, ranks):
 
     assert epoch(0) == epoch(0) and count - len(set(epoch(0))) < 4 * ranks
     assert count == 1 or (epoch(0) != epoch(1) and len(set(epoch(0))) == len(epoch(0)))
+
+
+class Drawn(StreamedSet):
+    def __len__(self):
+        return 6
+
+    def sample(self, index, rng):
+        return rng.random((5, 3)), rng.integers(3, size=5), rng.random((5, 1))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_workers_deliver_the_batches_that_the_trainer_would_make(device, packed):
+    with ExitStack() as workers:
+        feeds = (Feed(device, 3, 3, workers, count, packed=packed) for count in (0, 1))
+        own, delivered = (list(EvaluationBatches(Drawn(), feed)) for feed in feeds)
+    torch.testing.assert_close(delivered, own, rtol=0, atol=0)
+
+
+def test_a_batch_can_travel_as_one_block():
+    batch = Batch(torch.rand(3, 5, 3), torch.zeros(3, 0, dtype=torch.long), torch.rand(3, 5, 1))
+    (sent,) = DataLoader([batch], None, num_workers=1, collate_fn=loaders._in_one_block)
+    torch.testing.assert_close(sent, batch, rtol=0, atol=0)
+    assert len({part.untyped_storage().data_ptr() for part in sent}) == 1
 
 
 def test_validation_is_held_out_in_proportion():
