@@ -49,12 +49,15 @@ def stop_on_signals() -> Iterator[None]:
     before = {number: signal.getsignal(number) for number in _SIGNALS}
     _received.clear()
     install()
+    report = threading.excepthook  # a loader's thread fails when its workers are gone
+    threading.excepthook = lambda failure: None if _received else report(failure)
     try:
         yield
     except Exception:
         check()
         raise
     finally:
+        threading.excepthook = report
         if threading.current_thread() is threading.main_thread():
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)

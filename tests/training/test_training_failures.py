@@ -1,7 +1,9 @@
 import errno
 import importlib.util
 import os
+import signal
 import sys
+import threading
 
 import filelock
 import pytest
@@ -9,6 +11,7 @@ import torch
 from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import TINY, history, weights
 
+from layerzoo import signals
 from layerzoo.runner import display
 
 
@@ -170,3 +173,21 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     with filelock.FileLock(tmp_path / ".lock"):
         message = refusal("train", f"output_dir={tmp_path}", "resume=auto", *QUICK, *TINY)
     assert "Another run" in message
+
+
+def test_a_thread_that_fails_is_reported_until_a_signal_comes(monkeypatch):
+    def fail_in_a_thread():
+        thread = threading.Thread(target=int, args=["no number"])
+        thread.start()
+        thread.join()
+
+    reported = []
+    monkeypatch.setattr(threading, "excepthook", reported.append)
+    with signals.stop_on_signals():
+        fail_in_a_thread()
+        with pytest.raises(signals.Stopped):
+            signal.raise_signal(signal.SIGTERM)
+        fail_in_a_thread()
+    assert len(reported) == 1
+    fail_in_a_thread()
+    assert len(reported) == 2
