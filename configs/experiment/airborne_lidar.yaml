@@ -3,7 +3,6 @@
 defaults:
   - override /data: scenes
   - override /model: spunet
-  - override /loss: cross_entropy_lovasz
   - override /scheduler: one_cycle
 
 data:
@@ -39,6 +38,8 @@ model:
   depths: [1, 1, 1, 1, 1]
   decoder_widths: [32, 32, 48, 64, 64]
   decoder_depths: [1, 1, 1, 1, 1]
+loss:
+  label_smoothing: 0.1 # it did better on held-out tiles than adding Lovász's loss
 optimizer:
   lr: 0.01
   weight_decay: 0.2
