@@ -141,6 +141,7 @@ def test_half_precision_does_not_round_the_count(device):
     ("call", "message"),
     [
         (lambda x, b: torch_cluster.knn_graph(x, 1, b.flip(0)), "must be sorted"),
+        (lambda x, b: torch_cluster.fps(x, b.roll(-1)), "must be sorted"),
         (lambda x, b: torch_cluster.fps(x, b - 1), "not negative"),
         (lambda x, b: torch_cluster.knn(x, x, 1, b), "both needed"),
         (lambda x, b: torch_cluster.knn(x, x[:3], 1, b, b), r"batch_y must have shape \(3,\)"),

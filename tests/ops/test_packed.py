@@ -229,9 +229,17 @@ def test_bad_offsets_are_named(offsets, message):
 
 
 @pytest.mark.cuda
-def test_bad_offsets_stop_a_gpu():
-    code = "x = torch.zeros(6, 3).cuda(); knn(x, x, 2, offsets=torch.tensor([0, 2, 5]).cuda())"
-    assert_device_assertion(code, "offsets must end at the number of rows")
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [
+        ([0, 2, 5], "end at the number of rows"),
+        ([0, 4, 2, 6], "not decrease"),
+        ([1, 2, 6], "start at 0"),
+    ],
+)
+def test_bad_offsets_stop_a_gpu(offsets, message):
+    code = f"x = torch.zeros(6, 3).cuda(); knn(x, x, 2, offsets=torch.tensor({offsets}).cuda())"
+    assert_device_assertion(code, f"offsets must {message}")
 
 
 def sample(count, **options):

@@ -87,8 +87,11 @@ def test_voxels_are_the_distinct_cells_in_z_order(
         members = [(cloud, tuple(axis >> 1 for axis in cell)) for cloud, cell in cells] + padding
 
 
-def test_many_points_agree_with_the_reference(device):
-    points, offsets = torch.randn(70_000, 3, device=device), offsets_of([40_000, 0, 30_000], device)
+# Past 2^18 points, a GPU scans its counts in several rounds.
+@pytest.mark.parametrize("first", [40_000, pytest.param(300_000, marks=pytest.mark.cuda)])
+def test_many_points_agree_with_the_reference(device, first):
+    points = torch.randn(first + 30_000, 3, device=device)
+    offsets = offsets_of([first, 0, 30_000], device)
     points[::1000] = math.nan
     coords, index, starts, order, summary = reference.voxelize(points, [0.1] * 3, offsets, 4)
     voxels = voxelize(points, 0.1, offsets=offsets, levels=4)
