@@ -109,12 +109,13 @@ def test_the_kernel_matches_the_reference(dtype, channels, rotary, lengths, size
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_kernel_follows_scores_that_climb_or_fall_far(dtype, sign):
-    qkv, _, offsets, _ = batch([1500], 16, False, dtype, "cuda")
+@pytest.mark.parametrize("rows", [1500, 1001])  # a short patch has absent keys, whose score is 0
+def test_the_kernel_follows_scores_that_climb_or_fall_far(dtype, sign, rows):
+    qkv, _, offsets, _ = batch([rows], 16, False, dtype, "cuda")
     with torch.no_grad():
         qkv[:, 0, :, 0] = 8 * sign
-        qkv[:, 1, :, 0] = torch.linspace(60, 120, 1500)[:, None]
-    order = torch.arange(1500, device="cuda")
+        qkv[:, 1, :, 0] = torch.linspace(60, 120, rows)[:, None]
+    order = torch.arange(rows, device="cuda")
     found = patch_attention(qkv, order, offsets=offsets)
     expected = reference.patch_attention(exact(qkv), order.cpu(), None, None, 1024, 100.0)[0]
     torch.testing.assert_close(
