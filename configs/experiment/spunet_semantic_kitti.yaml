@@ -22,5 +22,5 @@ scheduler:
   final_div_factor: 100.0
 trainer:
   max_epochs: 50
-  precision: auto
+  precision: auto # the authors have 16-mixed, which needs a GPU and scored higher on a few sweeps
   tf32: true
