@@ -133,6 +133,12 @@ def test_fps_starts_where_the_seed_says(device):
     assert all(row == farthest(cloud, 2, row[0]) for row in draws[0])
 
 
+@pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 7), (torch.float64, 8)])
+def test_fps_rounds_its_count_in_the_points_type(device, dtype, count):
+    """In float64, 100 * 0.07 is a little over 7."""
+    assert len(torch_cluster.fps(torch.randn(100, 3).to(device, dtype), ratio=0.07)) == count
+
+
 def test_half_precision_does_not_round_the_count(device):
     assert len(torch_cluster.fps(torch.randn(2049, 3, device=device).half())) == 1025
 

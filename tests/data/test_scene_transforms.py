@@ -119,6 +119,15 @@ def test_plant_stands_the_next_clouds_low_objects_on_this_ground(up, device):
     assert_close(z, torch.tensor([5 + 0.2 * x[0] + 1, -3 + 2]), rtol=0, atol=0.011)
 
 
+@pytest.mark.parametrize("reach", [0.5, 2])
+def test_plants_reach_is_a_distance(reach, device):
+    points = torch.tensor([[0, 0, 0], [0.9 * reach, 0, 1], [1.1 * reach, 0, 2], [0, 0, 5]])
+    labels, offsets = torch.tensor([0, 1, 1, 0]), torch.tensor([0, 3, 4])
+    batch = PackedBatch(points.to(device), labels.to(device), offsets.to(device), None)
+    planted = Plant([1], ground=0, reach=reach, probability=1)(batch, seeded(device))
+    assert planted.points[:, 2].tolist() == [0, 1, 2, 5, 6]
+
+
 def test_plant_takes_nothing_without_ground_or_without_its_lot(device):
     batch = batch_of([20, 20], device)
     assert len(Plant([1], 0, 9, 9, probability=1)(batch, seeded(device)).points) == 48

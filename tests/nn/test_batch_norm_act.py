@@ -171,3 +171,12 @@ def test_bad_input_is_named():
         BatchNormAct(8)(torch.randn(3, 8), torch.randn(8))
     with pytest.raises(ValueError, match="activation must name"):
         BatchNormAct(8, "rulu")
+
+
+@pytest.mark.parametrize("momentum", [0, 0.3, None])
+def test_eps_and_momentum_mean_what_they_do_in_torch(momentum):
+    ours = BatchNormAct(4, None, eps=0.5, momentum=momentum)
+    theirs = torch.nn.BatchNorm1d(4, 0.5, momentum)
+    for x in torch.randn(2, 9, 4):
+        assert_close(ours(x), theirs(x))
+    assert_close(ours.norm.state_dict(), theirs.state_dict())

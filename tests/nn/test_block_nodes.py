@@ -89,3 +89,15 @@ def test_attention_takes_a_batch_of_gradients(device, dtype):
     expected = torch.stack([gradient(grad) for grad in upstream])
     found = torch.autograd.grad(out, x.features, upstream, is_grads_batched=True)[0]
     assert (found - expected).norm() <= (4 * torch.finfo(dtype).eps + 1e-5) * expected.norm()
+
+
+@pytest.mark.parametrize("silent", ["attention.output", "mlp.contract"])
+def test_a_branch_that_is_not_dropped_makes_up_for_those_that_are(silent):
+    block, rows = AttentionBlock(8, 4, 16, 0.25).double(), torch.randn(1000, 8).double()
+    for parameter in block.get_submodule(silent).parameters():
+        parameter.data.zero_()
+    arguments = rows, torch.arange(1000), torch.tensor([0, 1000])
+    drawn, whole = (block.train(training)(*arguments) - rows for training in (True, False))
+    kept = drawn.any(dim=1)
+    assert 700 < kept.sum() < 800
+    torch.testing.assert_close(drawn[kept], whole[kept] / 0.75)

@@ -64,3 +64,15 @@ def test_only_each_layers_input_and_the_stems_product_are_kept():
         out = run(net, points.detach())
     assert sum(len(shape) == 2 and shape[0] > 8 for shape in saved) == 5
     assert out.grad_fn is not None and tables[0]() is None
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_bias_or_a_residual_is_not_lost(bias):
+    outcomes = []
+    for kind in (nn.SubmanifoldConv, Stem):
+        torch.manual_seed(0)
+        layer = kind(3, 3, bias=bias, norm=nn.BatchNormAct(3))
+        grid = nn.VoxelGrid.of(voxelize(torch.randn(50, 3), 0.5))
+        x = nn.SparseTensor(torch.randn(len(grid.coords), 3), grid)
+        outcomes.append((layer(x, None if bias else x.features).features, list(layer.buffers())))
+    torch.testing.assert_close(*outcomes)

@@ -95,3 +95,12 @@ def test_what_the_node_cannot_do_the_layers_do(make):
 def test_next_to_no_voxels(device, count):
     arguments = pair_of(device), input_of(device, count)
     torch.testing.assert_close(outcome(residual_pair, *arguments), outcome(one_by_one, *arguments))
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_each_norm_keeps_its_own_settings(device, twice):
+    layers, x = pair_of(device), input_of(device)
+    layers[1].norm = nn.BatchNormAct(5, "leaky_relu", eps=0.5, momentum=0.7).to(x.features)
+    found = outcome(residual_pair, layers, x, twice=twice)
+    assert "ResidualPair" in found[0].grad_fn.name()
+    torch.testing.assert_close(found, outcome(one_by_one, layers, x, twice=twice))

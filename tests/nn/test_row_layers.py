@@ -8,7 +8,7 @@ from torch import nn
 
 from layerzoo import ops
 from layerzoo.nn import CrossEntropyLovaszLoss, PatchAttention
-from layerzoo.nn._row_layers import FeedForward, RowLinear
+from layerzoo.nn._row_layers import FeedForward, RowLinear, RowNorm
 from layerzoo.ops._linear import has_kernel
 
 SIZES = [
@@ -107,3 +107,22 @@ def test_the_two_losses_are_added():
     torch.testing.assert_close(
         found, entropy + ops.lovasz_softmax(logits, target, ignore_index=-1) / 2
     )
+
+
+def test_attention_passes_its_options_on():
+    layer, rows = PatchAttention(12, 1, 4, rotary_base=7), torch.randn(9, 12)
+    order, offsets, coords = torch.arange(9), torch.tensor([0, 3, 9]), torch.randint(20, (9, 3))
+    qkv = layer.qkv(rows).view(9, 3, 1, 12)
+    attended = ops.patch_attention(qkv, order, 4, offsets=offsets, coords=coords, rotary_base=7)
+    expected = layer.output(attended.flatten(1))
+    torch.testing.assert_close(layer(rows, order, offsets, coords), expected)
+
+
+def test_row_norm_is_layer_norm_with_its_own_eps(device):
+    layer = RowNorm(8, eps=0.5).to(device)
+    for parameter in layer.parameters():
+        parameter.data.normal_()
+    (rows, branch), scale = torch.randn(2, 5, 8, device=device), torch.rand(5, device=device)
+    total, plain = rows + scale[:, None] * branch, nn.LayerNorm.forward
+    torch.testing.assert_close(layer(rows, branch), plain(layer, rows) + branch)
+    torch.testing.assert_close(layer.of_sum(rows, branch, scale), (total, plain(layer, total)))

@@ -290,3 +290,34 @@ def test_a_graph_replays_with_a_capacity():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(random_input("cpu", 3, 4))
+
+
+def test_a_layer_has_the_window_it_was_asked_for():
+    """The dense twins above read the window from the layer."""
+    asked = (3, 2), (2, 1), (1, 0), (2, 3)
+    options = {"dilation": asked[3], "dimensions": 2}
+    for kind in (nn.SparseConv, nn.TransposedConv, nn.InverseConv):
+        assert kind(1, 1, *asked[:3], **options).window == asked
+    assert nn.SubmanifoldConv(1, 1, (3, 5), **options).window == ((3, 5), (1, 1), (2, 6), (2, 3))
+    assert nn.SparsePool((3, 4), dimensions=2).window == ((3, 4), (3, 4), (0, 0), (1, 1))
+
+
+def test_weights_start_within_the_bounds_of_conv3d():
+    ours, theirs = nn.SubmanifoldConv(4, 400), torch.nn.Conv3d(4, 400, 3)
+    for found, expected in zip(ours.parameters(), theirs.parameters(), strict=True):
+        torch.testing.assert_close(found.aminmax(), expected.aminmax(), rtol=0.05, atol=0)
+
+
+def test_the_way_up_adds_its_residual_before_the_activation():
+    fine = random_input("cpu", 3, 4)
+    coarse, up = nn.SparseConv(4, 2)(fine), nn.InverseConv(2, 4)
+    sums, up.norm = up(coarse, fine).features, nn.BatchNormAct(4)
+    expected = (up.norm.norm(sums) + fine.features).relu()
+    torch.testing.assert_close(up(coarse, fine, fine.features).features, expected)
+
+
+def test_a_grid_keeps_the_tables_of_both_directions_apart():
+    x = random_input("cpu", 3, 4, reach=2)
+    for kind in (nn.SparseConv, nn.TransposedConv) * 2:
+        layer = with_integer_weights(kind(4, 2), "cpu", torch.float32)
+        assert_like_dense(layer, x, layer(x), transposed=kind is nn.TransposedConv)

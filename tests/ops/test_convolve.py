@@ -132,6 +132,10 @@ def test_many_rows_are_split_and_summed(device):
     assert_exact(random_table(9000, 3, 5000), 5000, (7, 81), torch.float32, device)
 
 
+def test_no_row_is_lost_where_they_do_not_split_evenly(device):
+    assert_exact(torch.randint(50, (9011, 2)), 50, (3, 5), torch.float32, device)
+
+
 def test_float32_is_not_rounded_to_tf32(device):
     index, features, weight = (
         random_table(200, 27, 200),
@@ -170,6 +174,18 @@ def test_a_fused_norm_follows_a_table_that_is_its_own_mirror(device, transposed)
     torch.testing.assert_close(
         convolve_and_normalize(*arguments, transposed, norm, None, 0),
         norm(convolve_neighbors(*arguments, transposed=transposed)).relu(),
+    )
+
+
+def test_a_fused_norm_adds_each_row_its_own_residual(device):
+    table = NeighborTable(random_table(700, 8, 40).to(device), 40)
+    features, weight, residual = (
+        small_integers(*shape).to(device) for shape in [(40, 2), (8, 2, 3), (700, 3)]
+    )
+    norm = torch.nn.BatchNorm1d(3).to(device, torch.float64).eval().requires_grad_(False)
+    torch.testing.assert_close(
+        convolve_and_normalize(features, table, weight, None, False, norm, residual, 0.25),
+        F.leaky_relu(norm(convolve_neighbors(features, table, weight)) + residual, 0.25),
     )
 
 

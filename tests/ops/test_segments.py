@@ -140,6 +140,8 @@ def test_the_kernels_match_the_reference(device, count):
     expected = reference.group_rows(index, count)
     assert torch.equal(offsets, expected[0])
     assert torch.equal(index[order], index[expected[1]])
+    if device.type == "cpu":  # where a group's rows ascend
+        assert torch.equal(order, index.argsort(stable=True))
     assert torch.equal(order.sort().values, torch.arange(len(index), device=device))
     folded, winners = reference.max_segments(values, offsets, order, False)
     for name, first, *rest in [

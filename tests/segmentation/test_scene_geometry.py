@@ -125,6 +125,13 @@ def test_height_steps_resolve_a_hedge_on_a_slope(device, monkeypatch):
     assert abs(climbed - expected).mean() < 0.003
 
 
+def test_height_steps_do_not_measure_a_point_against_itself(device):
+    """A tuft is low enough to count as ground."""
+    lawn = np.column_stack([RNG(0).uniform(0, 8, (1000, 2)), np.zeros(1000)])
+    climbed = stepped(np.vstack([lawn, [4, 4, 0.1]]), [0.0, 1.0], device)[2]
+    assert climbed.max() == pytest.approx(0.1, abs=1e-5)
+
+
 def test_height_steps_take_the_coarsest_height_far_from_the_ground(device):
     x, y = RNG(0).uniform(-25, 25, (2, 10_000))
     points = np.column_stack([x, y, 7.0 * (np.maximum(abs(x), abs(y)) < 10)])

@@ -208,3 +208,15 @@ def test_a_bad_point_changes_nothing_that_a_point_branch_learns(device):
     gradients = [torch.autograd.grad(out.sin().sum(), weights) for out in (found, expected)]
     assert_close(*gradients)
     assert all(gradient.any() for gradient in gradients[0])
+
+
+def test_a_coarser_level_follows_the_curves_of_the_finest():
+    """The authors get its codes by dropping the last digit of the finer level's."""
+    model, levels = NARROW["ptv3"](depths=[4, 4, 4]).double().eval(), []
+    model.encoder.register_forward_hook(lambda _, __, found: levels.extend(found))
+    model(*packed_batch([200, 30]))
+    assert [len(level.orders) for level in levels] == [4] * 3
+    for fine, coarse in pairwise(levels):
+        for order, expected in zip(fine.orders, coarse.orders, strict=True):
+            parents = coarse.grid.voxels.index[order].unique_consecutive()
+            assert parents.tolist() == expected.tolist()

@@ -154,3 +154,14 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             model(*inputs, **options)
+
+
+@pytest.mark.parametrize("options", [{"stride": 3, "radius": 0.5}, {}], ids=str)
+def test_a_packed_stage_gives_its_points_their_gradient(device, options):
+    stage = unsettle(nn.SetAbstraction(2, [8, 8], **options)).to(device, torch.float64)
+    clouds = [cloud.requires_grad_() for cloud in clouds_of([12, 12], device)]
+    inputs, offsets = packed(clouds)
+    results = stage(*inputs, offsets=offsets)[1], stage(*padded(clouds)[0])[1]
+    found, expected = (torch.autograd.grad(result.sin().sum(), clouds) for result in results)
+    assert expected[0][:, :3].any()
+    assert_close(found, expected)

@@ -456,3 +456,11 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_neighbor_pool_gives_a_tie_to_the_first_slot(device):
+    layer = prepared(nn.NeighborPool(6, 8, 7), device, torch.float64, training=False)
+    points, features, index = graph(device, torch.float64)
+    # Each point has copies, whose features are equal in any arithmetic.
+    points, features = points[:, :3].repeat(1, 25, 1), torch.zeros_like(features)
+    assert_matches_twin(layer, points, features, index)
