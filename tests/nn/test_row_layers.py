@@ -126,3 +126,10 @@ def test_row_norm_is_layer_norm_with_its_own_eps(device):
     total, plain = rows + scale[:, None] * branch, nn.LayerNorm.forward
     torch.testing.assert_close(layer(rows, branch), plain(layer, rows) + branch)
     torch.testing.assert_close(layer.of_sum(rows, branch, scale), (total, plain(layer, total)))
+
+
+def test_label_smoothing_acts_on_the_cross_entropy_alone():
+    logits, target = torch.randn(20, 3), torch.randint(3, (20,))
+    entropy = F.cross_entropy(logits, target, label_smoothing=0.2)
+    found = CrossEntropyLovaszLoss(label_smoothing=0.2)(logits, target)
+    torch.testing.assert_close(found, entropy + ops.lovasz_softmax(logits, target))
