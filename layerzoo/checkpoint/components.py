@@ -9,6 +9,7 @@ import functools
 import importlib
 import inspect
 import os
+import re
 import sys
 import typing
 from collections.abc import Callable, Collection, Mapping
@@ -54,7 +55,8 @@ def locate(section: str, spec: Mapping[str, Any], trust: Trust = None) -> Callab
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
         raise UserError(f"{section} needs a _target_ such as my_module.MyClass, got {name!r}.")
     name = MOVED.get(name, name)
-    trusted = is_trusted(name, trust)
+    # Trusting one of our sources or transforms doesn't open Python's internals behind it.
+    trusted = is_trusted(name, () if trust and re.match(r"layerzoo\..*\.__", name) else trust)
     if not trusted and not (is_trusted(name, ("layerzoo", "torch.nn")) and ".__" not in name):
         raise untrusted(name)
     if trusted and os.getcwd() not in sys.path:

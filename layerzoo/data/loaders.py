@@ -235,7 +235,7 @@ class _StreamedBatches(Dataset):
             return error  # raised in a worker, it would arrive wrapped in a traceback
 
 
-def _in_one_block(batch: AnyBatch | UserError) -> AnyBatch | UserError:
+def _in_one_block(batch: Any) -> AnyBatch | UserError:
     """Each block that a worker sends costs the trainer a handshake, which holds up its step."""
     if isinstance(batch, UserError):
         return batch

@@ -10,18 +10,25 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+import layerzoo.data
 from layerzoo.checkpoint.components import Spec, Trust, factory, locate
 from layerzoo.checkpoint.format import Description, plain
 from layerzoo.checkpoint.options import check_least, check_options, named_parameters, read_settings
-from layerzoo.data import transforms
 from layerzoo.data.augment import Augmentation, Axis
 from layerzoo.data.batches import Batch, check_values, to_batch
 from layerzoo.data.holdout import hold_out
 from layerzoo.data.module import CloudDataModule
 from layerzoo.data.sets import CloudSet, Samples, Splits, as_samples
+from layerzoo.data.transforms import Transform
 from layerzoo.errors import UserError
 from layerzoo.runner.run_folder import Config
 from layerzoo.runner.world import World
+
+_OUR_TRANSFORMS = [
+    f"layerzoo.data.{name}"
+    for name, kind in vars(layerzoo.data).items()
+    if isinstance(kind, type) and issubclass(kind, layerzoo.data.Mix3D | Transform)
+]
 
 
 @dataclass(frozen=True)
@@ -121,9 +128,7 @@ def load_data(
 
 def _transform(number: int, spec: Spec, trust: Trust) -> Any:
     section = f"data.transforms.{number}"
-    package, _, name = str(spec.get("_target_")).rpartition(".")
-    found = getattr(transforms, name, None) if package == "layerzoo.data" else None
-    if trust is not None and isinstance(found, type) and issubclass(found, transforms.Transform):
+    if trust is not None and spec.get("_target_") in _OUR_TRANSFORMS:
         trust = [*trust, spec["_target_"]]
     if isinstance(locate(section, spec, trust), type):
         return factory(section, spec, trust=trust)()

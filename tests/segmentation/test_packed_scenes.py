@@ -73,6 +73,9 @@ def test_the_airborne_recipe_trains(tmp_path):
     data = f"data.root={root}", f"data.cache_dir={tmp_path / 'cache'}", "data.samples_per_epoch=8"
     result = train(tmp_path / "run", "experiment=airborne_lidar", *data, *NARROW_MODELS["spunet"])
     assert {"ground", "high_vegetation", "building"} <= result["test"]["iou"].keys()
+    voted = run_cli("evaluate", tmp_path / "run", "votes=2", "--json")  # builds its transforms
+    assert voted.status == 0, voted.err
+    assert json.loads(voted.out)["test"]["loss"] != result["test"]["loss"]
 
 
 def on_kitti(root, name="spunet"):

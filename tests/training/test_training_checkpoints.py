@@ -11,6 +11,7 @@ from support.cli import QUICK, TINY_SHAPES, refusal, run_cli, train
 from support.runs import CONFIGS, TINY, finish, start
 
 import layerzoo
+from layerzoo.checkpoint.components import locate
 from layerzoo.checkpoint.format import plain, read_checkpoint
 from layerzoo.errors import UserError
 
@@ -121,6 +122,12 @@ def test_loading_does_not_import_through_a_package_that_layerzoo_uses(tmp_path, 
     target = "layerzoo.dependency.part.Net"
     with pytest.raises(UserError, match="asks for"):
         layerzoo.load_model(altered(tmp_path, lambda d: d["model"].update(_target_=target)))
+
+
+def test_a_trusted_transform_is_no_way_to_other_code():
+    target = "layerzoo.data.Rotate.__init__.__globals__.copy"
+    with pytest.raises(UserError, match="asks for"):
+        locate("data.transforms.0", {"_target_": target}, ["layerzoo.data.Rotate"])
 
 
 def test_stored_text_is_never_interpolated(tmp_path, monkeypatch):
