@@ -21,7 +21,7 @@ def atomic_write(path: Path, *, sole_writer: bool = False) -> Iterator[BinaryIO]
     name = path.name if sole_writer else f"{_tag(path)}.{uuid.uuid4().hex}"
     partial = path.with_name(f".{name}.partial")
     try:
-        with partial.open("wb") as stream:
+        with partial.open("wb" if sole_writer else "xb") as stream:
             _lock(stream)
             yield stream
             stream.flush()
