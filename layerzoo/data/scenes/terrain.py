@@ -21,8 +21,9 @@ HEIGHT_UNIT = 1 / 200
 _LOWEST_WALL = 1 / 8
 # In blocks: how far from its walls a roof is recognised.
 _WIDEST_ROOF = 32
-# Ground lies less than a quarter of a cell at each of these scales, and of the finest one, above
-# that scale's opening. With the reach below, the fifth scale would look past a tile's margin.
+# A point counts as ground if its height is low at each of these scales: under a quarter of that
+# scale's cell plus a quarter of the finest. Scale 4 is left out: with the reach below, it would
+# look past a tile's margin.
 _GROUND_SCALES = [0, 1, 2, 3, 5]
 _GROUND_REACH = 1 / 4  # in crops
 _GROUND_NEIGHBORS = 8
