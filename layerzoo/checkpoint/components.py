@@ -119,7 +119,7 @@ def factory(
             raise
         except ValueError as error:
             if str(error).partition(" ")[0] in options:
-                raise UserError(f"{section}.{error}.") from error
+                raise UserError(f"{section}.{str(error).rstrip('.')}.") from error
             raise UserError(f"{section} ({spec['_target_']}): {error}") from error
 
     if later:

@@ -35,7 +35,8 @@ def build_schedule(spec: Spec, monitor: Monitor, max_steps: int) -> Schedule:
         raise UserError(f"scheduler.interval must be step or epoch, got {interval!r}.")
     check_type("scheduler.monitor", watched, str | None)
     if "patience" in named_parameters(locate("scheduler", spec)) and spec.get("mode") is None:
-        spec = {**spec, "mode": mode_of(watched) if watched else monitor.mode}
+        mode = mode_of(watched, "scheduler.mode=max or min") if watched else monitor.mode
+        spec = {**spec, "mode": mode}
     if "schedulers" in spec:
         create = _combined(spec)
     else:

@@ -214,8 +214,8 @@ def _set_direction(config: DictConfig) -> str:
 
         task = task_class(task)
     else:
-        fits = {task} if task != "auto" else {*settings["loss"].get("tasks", ["classification"])}
-        rises = bool(fits & {"classification", "segmentation"})
+        fits = [task] if task != "auto" else settings["loss"].get("tasks", ["classification"])
+        rises = "classification" in fits or "segmentation" in fits
         task = type("Guess", (), {"monitor_mode": "max" if rises else "min"})
     mode = monitor_of(upgraded(settings), task).mode
     node.sweeper.direction = f"{mode}imize"

@@ -31,7 +31,7 @@ def task_class(choice: str | Spec, trust: Trust = None) -> Any:
         if not (isinstance(found, type) and issubclass(found, LightningModule)):
             raise UserError(f"{choice['_target_']} must be a Task or another LightningModule.")
         return found
-    if choice not in _TASKS:
+    if str(choice) not in _TASKS:
         raise UserError(
             f"Unknown task {choice}. {suggest(str(choice), _TASKS)} For one of your own, give "
             "task._target_=module.Class."
@@ -64,7 +64,7 @@ def describe(config: Config, data: Data, task: type) -> Description:
         loss = {"_target_": "torch.nn.MSELoss"}
     elif takes(task, "loss"):
         _check_loss_fits(config, kind)
-        loss = _with_class_weights(config["loss"], data)
+        loss = _with_class_weights(config["loss"], data, len(names))
     layer = config["layer"] if model else None
     return Description(kind, model, layer, loss, names, in_features, data.preprocessing, config)
 
@@ -168,8 +168,8 @@ def _check_loss_fits(config: Config, task: str) -> None:
         )
 
 
-def _with_class_weights(loss: Spec, data: Data) -> Spec:
-    weight, classes = loss.get("weight"), len(data.class_names)
+def _with_class_weights(loss: Spec, data: Data, classes: int) -> Spec:
+    weight = loss.get("weight")
     if isinstance(weight, list) and len(weight) != classes:
         raise UserError(f"loss.weight has {len(weight)} numbers, for {classes} classes.")
     if isinstance(weight, list) and not all(type(w) in (int, float) and w >= 0 for w in weight):

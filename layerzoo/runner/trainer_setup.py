@@ -177,7 +177,8 @@ def build_callbacks(config: Config, monitor: Monitor, settings: TrainerSettings)
     chosen = [ResumeExactly(config["seed"], settings.max_steps), StopOnDivergence()]
     for name, spec in config["callbacks"].items():
         if isinstance(spec, dict) and "monitor" in spec and spec.get("mode", "") is None:
-            mode = mode_of(spec["monitor"]) if spec["monitor"] else monitor.mode
+            fix = f"callbacks.{name}.mode=max or min"
+            mode = mode_of(spec["monitor"], fix) if spec["monitor"] else monitor.mode
             spec = {**spec, "monitor": spec["monitor"] or monitor.name, "mode": mode}
         if spec is not None:
             chosen.append(factory(f"callbacks.{name}", spec)())

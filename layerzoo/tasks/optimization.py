@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from numbers import Real
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from layerzoo.errors import UserError, suggest
@@ -73,7 +74,8 @@ class ParameterGroups:
             if key != "match" and key not in optimizer.defaults:
                 hint = suggest(key, optimizer.defaults)
                 raise UserError(f"Unknown key {key} in optimizer.groups. {hint}")
-            if key in ("lr", "weight_decay") and (isinstance(value, str) or not value >= 0):
+            is_number = isinstance(value, Real | Tensor)
+            if key in ("lr", "weight_decay") and not (is_number and value >= 0):
                 raise UserError(f"{key} in optimizer.groups must be 0 or more, got {value!r}.")
         return optimizer
 

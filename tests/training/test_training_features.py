@@ -180,6 +180,13 @@ def test_a_task_a_callback_and_a_data_module_of_ones_own(tmp_path):
     assert "would do nothing" in refusal("train", *TINY, *data, "data.augment.rotate=true")
 
 
+def test_class_weights_fit_classes_that_only_the_model_counts(tmp_path):
+    unnamed = "data.names=[]", "data.labels=3", "model.num_classes=3"
+    train(tmp_path / "run", *TINY, *unnamed, "loss.weight=[1,2,3]")
+    wrong = "loss.weight=[1,2]", f"output_dir={tmp_path / 'other'}"
+    assert "2 numbers, for 3 classes" in refusal("train", *QUICK, *TINY, *unnamed, *wrong)
+
+
 def test_the_normals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(TESTS.parent / "examples/normals")
     monkeypatch.setattr(sys, "path", [*sys.path])
@@ -224,6 +231,12 @@ def test_a_resumed_run_keeps_its_splits_and_its_score(tmp_path, key):
     [
         ("optimizer.groups=[{match:nothing,lr:1}]", "'nothing' matches no parameter"),
         ("optimizer.groups=[{match:'*',lrr:1}]", "Did you mean lr?"),
+        ("optimizer.groups=[{match:'*',lr:null}]", "lr in optimizer.groups must be 0 or more"),
+        ("scheduler=plateau scheduler.monitor=val/margin", "scheduler.mode=max or min"),
+        (
+            "callbacks=early_stopping callbacks.early_stopping.monitor=val/margin",
+            "callbacks.early_stopping.mode=max or min",
+        ),
         ("optimizer.freeze=['*']", "No parameter is left"),
         ("scheduler.interval=batch", "step or epoch"),
         ("monitor=val/acuracy", "Did you mean val/accuracy?"),
