@@ -72,8 +72,8 @@ def train(world: World, config: Config, sweeper_mode: str | None) -> None:
         with folder.claim(config) if writes else contextlib.nullcontext():
             open_loggers(trainer.loggers, description.config)
             say(opening(description, data, task, trainer))
-            with allow_tf32(settings.tf32 and rank.device.type == "cuda"):
-                trainer.fit(task, data.module, ckpt_path=resumed.path if resumed else None)
+            allow_tf32(settings.tf32 and rank.device.type == "cuda")
+            trainer.fit(task, data.module, ckpt_path=resumed.path if resumed else None)
             tested = (folder.best if recorder.best else folder.last) if saves else None
             if tested and writes:  # Lightning hands the weights to the other ranks
                 task.load_state_dict(read_checkpoint(tested).contents["state_dict"])
@@ -139,8 +139,8 @@ def _test(
         writers = callbacks.Predictions, callbacks.Confusion, callbacks.Previews
         trainer.callbacks += [writer(folder.path) for writer in writers]  # type: ignore[attr-defined]
     if data.has_test and is_overridden("test_step", task):
-        with allow_tf32(False):
-            trainer.test(task, datamodule=data.module, verbose=False)
+        allow_tf32(False)
+        trainer.test(task, datamodule=data.module, verbose=False)
         scores = figures(trainer, "test")
     backend = native.backend(trainer.strategy.root_device)
     return {"test": scores, "backend": backend, "parameters": count_parameters(task)}

@@ -92,6 +92,8 @@ class Rank:
                 torch.are_deterministic_algorithms_enabled(),
                 warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
             )
+            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+                stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
             if self.world.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
                 torch.set_num_threads(max(1, torch.get_num_threads() // self.world.local_size))
             yield self._connect()
@@ -225,14 +227,8 @@ def _check_limits(section: dict[str, Any]) -> None:
         raise UserError(f"trainer.compile must be true, false or a backend, got {backend!r}.")
 
 
-@contextlib.contextmanager
-def allow_tf32(allowed: bool) -> Iterator[None]:
-    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+def allow_tf32(allowed: bool) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
 
 
 def _local_devices(settings: TrainerSettings, world: World) -> list[torch.device]:

@@ -195,6 +195,13 @@ def test_the_normals_example(tmp_path, monkeypatch):
     assert train(tmp_path, *run, "optimizer.lr=0.02")["test"]["angle"] < 35  # chance gives 57
 
 
+def test_a_run_puts_torchs_switches_back(tmp_path):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        train(tmp_path, *TINY, "trainer.deterministic=true")
+        assert torch.backends.cudnn.allow_tf32
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def test_a_profile_is_kept_and_a_trial_is_not(tmp_path):
     train(tmp_path / "run", *TINY, "trainer.profiler=simple")
     assert "training_step" in (tmp_path / "run/fit-profile.txt").read_text()
