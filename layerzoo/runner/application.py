@@ -123,7 +123,8 @@ def _keep_stored_settings(folder: RunFolder, config: Config, *, says: bool) -> N
 def _job_of_a_sweep(composed: DictConfig, plan: sweep.Plan) -> float | None:
     node = HydraConfig.get()
     folder = plan.folder_of(node)
-    print(f"Job {plan.place_of(node)}: {folder.name}", flush=True)
+    total = f" of {plan.count}" if plan.count else ""
+    print(f"Job {node.job.num + 1}{total}: {folder.name}", flush=True)
     try:
         if not plan.begin(node):  # its launcher has requeued it
             composed.resume = "auto"

@@ -97,12 +97,11 @@ def _wait_for(running: dict[Connection, Any]) -> None:
 
 
 def _outcome(pipe: Connection, process: Any) -> Failure | None:
-    with pipe:
-        with contextlib.suppress(EOFError, ConnectionError):
-            failure = pipe.recv()
+    with pipe, contextlib.suppress(EOFError, ConnectionError):
+        try:
+            return pipe.recv()
+        finally:
             process.join(_GRACE_SECONDS)  # until it has let go of its device
-            return failure
-        process.join(_GRACE_SECONDS)
     code = process.exitcode or 0
     cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else "ended unexpectedly"
     hint = " The machine may have run out of memory." if "SIGKILL" in cause else ""

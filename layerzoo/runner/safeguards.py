@@ -46,8 +46,7 @@ class ResumeExactly(SeedEachEpoch):
         self._watched: dict[str, float] = {}
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if self._max_steps > 0:
-            trainer.should_stop |= self._max_steps <= trainer.global_step
+        trainer.should_stop |= 0 < self._max_steps <= trainer.global_step
 
     def state_dict(self) -> dict[str, Any]:
         return self._watched

@@ -68,9 +68,6 @@ class Plan:
     def shares_a_process(self) -> bool:
         return self.launcher.endswith("BasicLauncher")
 
-    def place_of(self, node: Any) -> str:
-        return f"{node.job.num + 1}{f' of {self.count}' if self.count else ''}"
-
     def folder_of(self, node: Any) -> Path:
         if node.sweep.subdir != ".":
             return self.folder / str(node.sweep.subdir)

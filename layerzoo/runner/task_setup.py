@@ -139,11 +139,11 @@ def _check_labels_fit(kind: str, data: Data, names: list[str]) -> None:
 
 def _with_facts(given: Spec, kind: str, data: Data, classes: int, in_features: int) -> Spec:
     example, model = data.example, dict(given)
-    facts = {"num_classes": classes, "in_features": in_features}
-    facts["task"] = data.task if kind == "custom" else kind  # type: ignore[assignment]
+    facts: dict[str, Any] = {"num_classes": classes, "in_features": in_features}
+    facts["task"] = data.task if kind == "custom" else kind
     if facts["task"] == "regression" and example is not None:
         per_point = example.labels_per_point
-        facts["task"] = "segmentation" if per_point else "classification"  # type: ignore[assignment]
+        facts["task"] = "segmentation" if per_point else "classification"
         facts["num_classes"] = (example.labels[0, 0] if per_point else example.labels[0]).numel()
         if not facts["num_classes"]:
             raise UserError("task=regression needs targets as labels, which this data lacks.")
