@@ -13,6 +13,7 @@ optimizer:
   lr: 0.002
   weight_decay: 0.005
   decay_norms_and_biases: true
+  fused: true # or each step would wait for the loss scaler
   groups: [{match: "*block*", lr: 0.0002}]
 scheduler:
   pct_start: 0.04
@@ -20,5 +21,5 @@ scheduler:
   final_div_factor: 100.0
 trainer:
   max_epochs: 50
-  precision: auto
+  precision: auto-16
   tf32: true

@@ -16,11 +16,12 @@ optimizer:
   lr: 0.002
   weight_decay: 0.005
   decay_norms_and_biases: true
+  fused: true # or each step would wait for the loss scaler
 scheduler:
   pct_start: 0.04
   div_factor: 10.0
   final_div_factor: 100.0
 trainer:
   max_epochs: 50
-  precision: auto # the authors have 16-mixed, which needs a GPU and scored higher on a few sweeps
+  precision: auto-16
   tf32: true

@@ -3,7 +3,7 @@ accelerator: auto
 devices: 1
 num_nodes: 1
 strategy: auto
-precision: 32-true # or bf16-mixed, 16-mixed, auto (bf16-mixed on a GPU that has it)
+precision: 32-true # or bf16-mixed, 16-mixed; auto and auto-16 are those two where a GPU has them
 deterministic: false
 sync_batchnorm: false
 accumulate_grad_batches: 1

@@ -76,7 +76,7 @@ def assemble_task(
     parts: dict[str, Any] = {}
     if description.model:
         parts["model"] = model = build_model(description.model, description.layer)
-        # Under a loss scaler, a fused optimizer would hand scaled gradients to the clipping.
+        # Under a loss scaler, a fused optimizer would show callbacks scaled gradients.
         fused = rank.device.type == "cuda" and rank.precision not in (16, "16-mixed")
         fused &= issubclass(task_type, Task)  # Lightning's own clipping refuses one
         optimizer = build_optimizer(config["optimizer"], model, fused=fused)

@@ -44,8 +44,9 @@ class TrainerSettings:
     num_nodes: int
     strategy: str | dict[str, Any] = "auto"
     precision: Literal[
-        "auto", "32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true", 32, "bf16", 16, 64
-    ] = "32-true"
+        "auto", "auto-16", "32-true", "bf16-mixed", "16-mixed", "bf16-true", "64-true",
+        32, "bf16", 16, 64,
+    ] = "32-true"  # fmt: skip
     sync_batchnorm: bool = False
     enable_progress_bar: bool = True
     enable_checkpointing: bool = True
@@ -166,8 +167,10 @@ class Rank:
 
     def _precision(self) -> Any:
         precision: Any = (self._precision_plugin or self.settings).precision
+        on_gpu = self.device.type == "cuda"
+        if precision == "auto-16":
+            return "16-mixed" if on_gpu else "32-true"
         if precision == "auto":
-            on_gpu = self.device.type == "cuda"
             has_bf16 = on_gpu and torch.cuda.get_device_capability(self.device)[0] >= 8
             return "bf16-mixed" if has_bf16 else "32-true"
         if precision in (16, "16-mixed") and self.device.type == "cpu":

@@ -292,7 +292,7 @@ class Task(Restorable):
     # Optimization.
 
     def configure_optimizers(self) -> Any:
-        # Under a loss scaler, a fused optimizer would hand scaled gradients to the clipping.
+        # Under a loss scaler, a fused optimizer would show callbacks scaled gradients.
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         fused = self.device.type == "cuda" and scaler is None
         adamw = functools.partial(torch.optim.AdamW, lr=0.002, weight_decay=0.05, fused=fused)
@@ -317,8 +317,12 @@ class Task(Restorable):
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         if self._is_clipped:
             return
-        # Lightning's own refuses fused optimizers under bf16, where no loss scale is in the way.
-        if self.trainer.precision == "bf16-mixed":
+        # Lightning's own refuses fused optimizers in mixed precision, and leaves them the scale.
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        unscales = scaler and optimizer.defaults.get("fused") and self.trainer.gradient_clip_val
+        if scaler and unscales:
+            scaler.unscale_(optimizer)
+        if unscales or self.trainer.precision == "bf16-mixed":
             self.clip([p for group in optimizer.param_groups for p in group["params"]])
         else:
             super().configure_gradient_clipping(optimizer, *args, **kwargs)

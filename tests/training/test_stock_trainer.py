@@ -10,6 +10,7 @@ import pytest
 import torch
 from lightning.pytorch import callbacks as theirs
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from support.cli import QUICK, TINY_SHAPES, refusal, run_cli
 from support.own_lightning import Penalised, PointLinear
@@ -161,6 +162,18 @@ def test_lightnings_own_callbacks_tuner_and_profiler(tmp_path):
     assert task.lr == found.suggestion()
     assert task.configure_optimizers()["optimizer"].param_groups[0]["lr"] == task.lr
     assert Tuner(trainer_of()).scale_batch_size(task, datamodule=data, max_trials=2) > 2
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_gradients_are_clipped_without_their_loss_scale(fused):
+    _, model, labels = TASKS["classification"]
+    task = Classification(model(), optimizer=partial(SGD, fused=fused))
+    before = torch.nn.utils.parameters_to_vector(task.parameters()).detach()
+    scaled = MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu", init_scale=256))
+    trainer = trainer_of(max_epochs=1, gradient_clip_val=0.01, plugins=scaled)
+    trainer.fit(task, DataLoader([(POINTS, labels)], batch_size=None))
+    moved = torch.nn.utils.parameters_to_vector(task.parameters()) - before
+    assert moved.norm().item() == pytest.approx(0.5 * 0.01, rel=1e-3)
 
 
 def test_one_cycle_steps_after_every_batch():

@@ -77,9 +77,10 @@ def test_fast_settings_resume_bit_for_bit(tmp_path):
     assert run_cli("train", *on_cpu).status == 0 and len(history(tmp_path / "cut")) == 5
 
 
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "auto-16 optimizer.fused=true"])
 def test_mixed_precision_with_clipping_learns(tmp_path, precision):
-    run = *TINY, GPU, "trainer=fast", f"trainer.precision={precision}", "trainer.max_epochs=4"
+    run = *TINY, GPU, "trainer=fast", *f"trainer.precision={precision}".split()
+    run = *run, "trainer.max_epochs=4"
     run = *run, "trainer.gradient_clip_val=1", "optimizer.lr=0.03", "data.train_size=120"
     assert (
         train(tmp_path, *run, "data.streamed=true", "data.num_workers=1")["test"]["accuracy"] > 0.6
