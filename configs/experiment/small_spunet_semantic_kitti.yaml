@@ -11,12 +11,13 @@ data:
     - {_target_: layerzoo.data.Rotate}
     - {_target_: layerzoo.data.Mirror, axes: xy}
     - {_target_: layerzoo.data.Scale, low: 0.9, high: 1.1, per_axis: true}
-    - {_target_: layerzoo.data.Color, columns: [0], contrast: 0.0, shift: 0.05, noise: 0.02}
+    - {_target_: layerzoo.data.Tilt, deviation: 0.015}
+    - {_target_: layerzoo.data.Color, columns: [0], contrast: 0.0, shift: 0.1, noise: 0.02}
     - {_target_: layerzoo.data.SwapBands, angle: azimuth, width: 3.1416, probability: 0.5}
     - {_target_: layerzoo.data.SwapBands, angle: inclination, width: 0.1, probability: 0.5}
     # Vehicles other than cars, people, trunks, poles and signs.
     - {_target_: layerzoo.data.Paste, classes: [1, 2, 3, 4, 5, 6, 7, 15, 17, 18], copies: 2}
-    - {_target_: layerzoo.data.Shift, distance: 0.1}
+    - {_target_: layerzoo.data.Shift, distance: 0.3}
     - {_target_: layerzoo.data.Voxelize, size: "${model.voxel_size}"}
 model:
   voxel_size: 0.1
@@ -36,6 +37,6 @@ scheduler:
   div_factor: 10.0
   final_div_factor: 100.0
 trainer:
-  max_epochs: 45
+  max_epochs: 100
   precision: auto
   tf32: true
