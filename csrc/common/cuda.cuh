@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "common/dtype.h"
 #include "common/runtime.h"
@@ -21,10 +22,15 @@ inline void check_cuda(cudaError_t status) {
   }
 }
 
-inline int device_attribute(cudaDeviceAttr attribute) {
-  int device, value;
+inline int current_device() {
+  int device;
   check_cuda(cudaGetDevice(&device));
-  check_cuda(cudaDeviceGetAttribute(&value, attribute, device));
+  return device;
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value;
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, current_device()));
   return value;
 }
 
@@ -37,16 +43,35 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
+// The dynamic shared memory that a kernel is known to be allowed on the current device, 0 at first.
+// Asking the driver takes as long as a launch. A list for each thread needs no lock.
+inline int& known_allowance(const void* kernel) {
+  struct Allowance {
+    const void* kernel;
+    int device, bytes;
+  };
+  thread_local std::vector<Allowance> known;
+  const int device = current_device();
+  for (Allowance& entry : known) {
+    if (entry.kernel == kernel && entry.device == device) return entry.bytes;
+  }
+  known.push_back({kernel, device, 0});
+  return known.back().bytes;
+}
+
 // Past 48 KB, static memory included, a kernel must opt in. It always asks for all there is: the
 // setting is global, so a smaller one could undo that of another thread before its launch.
-template <typename Kernel>
-void allow_shared_memory(Kernel kernel, size_t bytes) {
+inline void allow_shared_memory(const void* kernel, size_t bytes) {
   if (bytes <= 32 * 1024) return;
+  int& allowed = known_allowance(kernel);
+  if (bytes <= static_cast<size_t>(allowed)) return;
   cudaFuncAttributes attributes;
   check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-  if (bytes <= static_cast<size_t>(attributes.maxDynamicSharedSizeBytes)) return;
+  allowed = attributes.maxDynamicSharedSizeBytes;
+  if (bytes <= static_cast<size_t>(allowed)) return;
   const int most = max_shared_bytes() - static_cast<int>(attributes.sharedSizeBytes);
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+  allowed = most;
 }
 
 // Grids are one-dimensional, since the other dimensions stop at 65,535. An empty one does nothing.
@@ -55,7 +80,7 @@ void launch(void (*kernel)(Parameters...), Grid grid, CudaRuntime& runtime,
             const Arguments&... arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) throw std::invalid_argument("the input is too large for one launch");
-  allow_shared_memory(kernel, grid.shared_bytes);
+  allow_shared_memory(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, runtime.stream()>>>(
       arguments...);
   check_cuda(cudaGetLastError());

@@ -16,6 +16,7 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -95,16 +96,34 @@ using DeviceRuntime = CudaRuntime;
 using DeviceRuntime = CpuRuntime;
 #endif
 
+// Bytes from torch's allocator, which get back to it with their owner. On a GPU they are no tensor,
+// since making one takes several times as long as finding the memory.
+#ifdef USE_CUDA
+struct ReturnMemory {
+  void operator()(void* memory) const { aoti_torch_cuda_caching_allocator_raw_delete(memory); }
+};
+#else
+struct ReturnMemory {
+  std::optional<Tensor> owner;
+  void operator()(void*) { owner.reset(); }
+};
+#endif
+using Memory = std::unique_ptr<void, ReturnMemory>;
+
 // One call of an op, on the device of `first`. It hands tensors to kernels as contiguous arrays,
 // allocates results, and keeps copies and scratch memory alive until it goes out of scope.
 class Call final : public DeviceRuntime {
  public:
   explicit Call(const Tensor& first) : device_index_(first.get_device_index()) {}
 
-  template <typename T = void>
-  const T* input(const Tensor& tensor) {
+  void require_device(const Tensor& tensor) const {
     require(tensor.is_cuda() == kIsCuda && tensor.get_device_index() == device_index_,
             "all tensors on one device");
+  }
+
+  template <typename T = void>
+  const T* input(const Tensor& tensor) {
+    require_device(tensor);
     const Tensor& dense = tensor.is_contiguous() ? tensor : keep(torch::stable::contiguous(tensor));
     return static_cast<const T*>(dense.const_data_ptr());
   }
@@ -169,11 +188,7 @@ class Call final : public DeviceRuntime {
     AtenTensorHandle handle;
     if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device,
                                  device_index_, &handle) != AOTI_TORCH_SUCCESS) {
-      // The ABI drops torch's exception; this wording is what callers look for.
-      const int64_t megabytes = ceil_div(bytes, 1 << 20);
-      throw std::runtime_error(std::string(kIsCuda ? "CUDA" : "CPU") +
-                               " out of memory. Tried to allocate " + std::to_string(megabytes) +
-                               " MiB.");
+      throw_out_of_memory(bytes);
     }
     Tensor tensor(handle);
     if (!kIsCuda && bytes >= kAlwaysFreshBytes && tensor.numel() > 0) {
@@ -181,6 +196,23 @@ class Call final : public DeviceRuntime {
     }
     return tensor;
   }
+
+  // Like a tensor's, it may go as soon as the last kernel that uses it is launched.
+  Memory memory(int64_t bytes) const {
+#ifdef USE_CUDA
+    void* start = nullptr;
+    if (aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &start) != AOTI_TORCH_SUCCESS) {
+      throw_out_of_memory(bytes);
+    }
+    return Memory(start);
+#else
+    const Tensor owner = empty({bytes}, ScalarType::Byte);
+    return {output(owner), ReturnMemory{owner}};
+#endif
+  }
+
+  // For a call of many kernels, between two of them.
+  void free_scratch() { scratch_.clear(); }
 
 #ifdef USE_CUDA
   CUstream_st* stream() const override {
@@ -197,12 +229,18 @@ class Call final : public DeviceRuntime {
 
   const Tensor& keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
 
-  void* allocate(size_t bytes) override {
-    return keep(empty({static_cast<int64_t>(bytes)}, ScalarType::Byte)).mutable_data_ptr();
+  void* allocate(size_t bytes) override { return scratch_.emplace_back(memory(bytes)).get(); }
+
+  // The ABI drops torch's exception; this wording is what callers look for.
+  [[noreturn]] static void throw_out_of_memory(int64_t bytes) {
+    throw std::runtime_error(std::string(kIsCuda ? "CUDA" : "CPU") +
+                             " out of memory. Tried to allocate " +
+                             std::to_string(ceil_div(bytes, 1 << 20)) + " MiB.");
   }
 
   int32_t device_index_;
   std::vector<Tensor> kept_;
+  std::vector<Memory> scratch_;
 
 #ifdef USE_CUDA
   torch::stable::accelerator::DeviceGuard guard_{device_index_};

@@ -31,6 +31,9 @@ class Layer {
   const void* input(Tensor& rows) const { return rows_of(rows, there.channels); }
   const void* like_output(Tensor& rows) const { return rows_of(rows, there.out_channels); }
   Tensor new_output() const { return call_.empty({there.rows, there.out_channels}, type_); }
+  void* scratch_output() const {
+    return call_.scratch<uint16_t>(int64_t{there.rows} * there.out_channels);
+  }
   Factors forward(const void* rows) const { return {rows, weight_, bias_, false}; }
   Factors backward(const void* grads) const { return {grads, weight_, nullptr, true}; }
 
@@ -89,12 +92,12 @@ Tensor feed_forward(Tensor rows, Tensor first, Tensor first_bias, Tensor second,
   Call call(rows);
   const Layer expand(call, rows, first, first_bias), contract(call, rows, second, second_bias);
   require_pair(expand, contract);
-  Tensor hidden = expand.new_output(), out = contract.new_output();
+  void* hidden = expand.scratch_output();
+  Tensor out = contract.new_output();
   linear(expand.there,
-         {.factors = expand.forward(expand.input(rows)), .has_gelu = true, .out = output(hidden)},
-         call);
+         {.factors = expand.forward(expand.input(rows)), .has_gelu = true, .out = hidden}, call);
   linear(contract.there,
-         {.factors = contract.forward(output(hidden)),
+         {.factors = contract.forward(hidden),
           .residual = contract.like_output(residual),
           .scale = call.input(scale, rows.scalar_type(), {rows.size(0)}),
           .out = output(out)},
@@ -110,15 +113,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> feed_back(Tensor grad, Tensor
   require_pair(expand, contract);
   const void *inputs = expand.input(rows), *grads = contract.like_output(grad);
   const void* scales = call.input(scale, rows.scalar_type(), {rows.size(0)});
-  Tensor hidden = expand.new_output(), grad_hidden = expand.new_output();
-  differentiate(expand.there,
-                GeluGradient{expand.forward(inputs), contract.backward(grads), scales,
-                             output(hidden), output(grad_hidden)},
-                call);
-  const auto [grad_second, grad_second_bias] =
-      contract.grad_parameters(output(hidden), grads, scales);
-  const auto [grad_first, grad_first_bias] = expand.grad_parameters(inputs, output(grad_hidden));
-  return {expand.grad_rows(output(grad_hidden), true), grad_first, grad_first_bias, grad_second,
+  void *hidden = expand.scratch_output(), *grad_hidden = expand.scratch_output();
+  differentiate(
+      expand.there,
+      GeluGradient{expand.forward(inputs), contract.backward(grads), scales, hidden, grad_hidden},
+      call);
+  const auto [grad_second, grad_second_bias] = contract.grad_parameters(hidden, grads, scales);
+  const auto [grad_first, grad_first_bias] = expand.grad_parameters(inputs, grad_hidden);
+  return {expand.grad_rows(grad_hidden, true), grad_first, grad_first_bias, grad_second,
           grad_second_bias};
 }
 

@@ -15,7 +15,11 @@ STABLE_ABI_OF_TORCH_2_10 = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 # CUDA libraries link against a stand-in for libtorch_cuda, so that CPU torch can build them.
 # It is never loaded: torch's own library answers to the same name.
 STUB = "libtorch_cuda.so"
-STUB_SOURCE = 'extern "C" void aoti_torch_get_current_cuda_stream() {}\n'
+STUB_SOURCE = """\
+extern "C" void aoti_torch_get_current_cuda_stream() {}
+extern "C" void aoti_torch_cuda_caching_allocator_raw_alloc() {}
+extern "C" void aoti_torch_cuda_caching_allocator_raw_delete() {}
+"""
 
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing")
 _LINKER_FLAGS = "--no-undefined,--no-as-needed,--exclude-libs,ALL,--strip-all"
