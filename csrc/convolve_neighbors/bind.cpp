@@ -1,22 +1,7 @@
-#include "common/torch.h"
-#include "convolve_neighbors/convolve_neighbors.h"
+#include "convolve_neighbors/arguments.h"
 
 namespace layerzoo {
 namespace {
-
-using Optional = std::optional<Tensor>;
-
-const int* table_of(Call& call, const Tensor& index) {
-  require(index.dim() == 2 && index.scalar_type() == ScalarType::Int, "an int32 table (Q, K)");
-  require(index.size(0) < INT32_MAX && index.size(1) < INT32_MAX, "fewer than 2^31 rows");
-  return call.input<int>(index);
-}
-
-Parameter per_channel(Call& call, const Optional& values, int64_t channels) {
-  if (!values) return {};
-  require(sizes_of(*values) == Sizes{channels}, "a value for each output channel");
-  return {call.input(*values), dtype_of(*values)};
-}
 
 Convolution convolution_of(Call& call, const Tensor& features, const Tensor& weight,
                            const Optional& bias, const Tensor& index, const Optional& order,
@@ -25,9 +10,7 @@ Convolution convolution_of(Call& call, const Tensor& features, const Tensor& wei
   require(features.dim() == 2 && weight.dim() == 3 && weight.size(0) == index.size(1) &&
               weight.size(1) == features.size(1),
           "features of shape (P, C) and a weight of shape (K, C, N)");
-  require(weight.is_cuda() == features.is_cuda() &&
-              weight.get_device_index() == features.get_device_index(),
-          "all tensors on one device");
+  call.require_device(weight);
   require(features.size(0) < INT32_MAX && std::max(weight.size(1), weight.size(2)) <= 1 << 24,
           "fewer than 2^31 rows, and at most 2^24 channels");
   return {.dtype = dtype_of(features),

@@ -7,7 +7,5 @@ import layerzoo.ops.convolve  # noqa: F401 (these two define the ops)
 
 convolve = torch.ops.layerzoo.convolve_neighbors.default._op
 correlate = torch.ops.layerzoo.correlate_neighbors.default._op
-convolve_and_normalize = torch.ops.layerzoo.convolve_and_normalize.default._op
 train = torch.ops.layerzoo._norm_act_train.default._op
-normalize = torch.ops.layerzoo._norm_act_apply.default._op
 differentiate = torch.ops.layerzoo._norm_act_gradient.default._op

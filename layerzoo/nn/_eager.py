@@ -21,19 +21,25 @@ from layerzoo.nn._units import Unit, weight_and_bias
 from layerzoo.ops._checks import wide_type
 
 _LIBRARY = torch.library.Library("layerzoo_eager", "DEF")
+_PLAIN_TYPES = (torch.nn.Parameter, Tensor)
+
+
+def declare(schema: str) -> Callable[..., Any]:
+    """An op with native kernels alone, for a node that has asked `is_available`."""
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return getattr(torch.ops.layerzoo_eager, name).default._op
+
+
 _LAYER = (
     "int kind, Tensor[] inputs, Tensor[] parameters, Tensor(a!)[] buffers, float[] settings, "
     "float[] options, ScalarType type"
 )
-for _schema in (
-    f"forward({_LAYER}, ScalarType result_type, bool keeps_tape) -> Tensor[]",
+_forward = declare(f"forward({_LAYER}, ScalarType result_type, bool keeps_tape) -> Tensor[]")
+_backward = declare(
     f"backward({_LAYER}, Tensor[] tape, Tensor grad, bool needs_input, bool needs_weights) "
-    "-> Tensor[]",
-):
-    _LIBRARY.impl(_LIBRARY.define(_schema), torch.library.fallthrough_kernel, "Autograd")
-_forward = torch.ops.layerzoo_eager.forward.default._op
-_backward = torch.ops.layerzoo_eager.backward.default._op
-_PLAIN_TYPES = (torch.nn.Parameter, Tensor)
+    "-> Tensor[]"
+)
 
 
 class Job(NamedTuple):
@@ -64,13 +70,13 @@ def run(layer: Layer, job: Job, rows: torch.Size) -> Tensor:
     return _forward(layer.kind, job.inputs, *arguments, False)[0]
 
 
-def is_available(tensor: Tensor) -> bool:
+def is_available(tensor: Tensor, library: str = "eager_layers") -> bool:
     """Whether anything at all may take the shortcut here: nothing is watching the ops."""
     return (
         is_eager()
         and type(tensor) in _PLAIN_TYPES
         and not torch._C._len_torch_dispatch_stack()
-        and _is_built(tensor.device)
+        and _is_built(library, tensor.device)
     )
 
 
@@ -81,8 +87,8 @@ def takes_points(points: Tensor, dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def _is_built(device: torch.device) -> bool:
-    return native.load("eager_layers", device)
+def _is_built(library: str, device: torch.device) -> bool:
+    return native.load(library, device)
 
 
 def _describe(job: Job, rows: int) -> tuple[list[Tensor], list[Tensor], list[float]] | None:

@@ -49,7 +49,7 @@ class Norm(NamedTuple):
     """A `BatchNormAct` as its kernels take it."""
 
     affine: tuple[Tensor, Tensor]
-    running: tuple[Any, ...]
+    running: tuple[Any, Any, Any, float]  # the mean, variance, number of batches and momentum
     settings: tuple[float, float, bool]  # eps, the slope below 0, and whether it is GELU
     training: bool
 
@@ -62,8 +62,12 @@ def norm_of(outer: Any, dtype: torch.dtype) -> Norm | None:
     if activation is None or not is_stock(norm, *BATCH_NORMS):
         return None
     gain, shift = norm._parameters.get("weight"), norm._parameters.get("bias")
-    mean, wide = norm._buffers["running_mean"], wide_type(dtype)
+    buffers, wide = norm._buffers, wide_type(dtype)
+    mean = buffers["running_mean"]
     if mean is None or gain is None or shift is None or gain.dtype != wide:
         return None
-    running = kernel_running(norm, wide) if norm.training else (mean, norm._buffers["running_var"])
+    if norm.training:
+        running = kernel_running(norm, wide)
+    else:
+        running = mean, buffers["running_var"], buffers["num_batches_tracked"], 0.0
     return running and Norm((gain, shift), running, (norm.eps, *activation), norm.training)

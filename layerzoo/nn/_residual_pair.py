@@ -1,8 +1,9 @@
-"""Two submanifold convolutions with their norms and a residual, as one node of autograd.
+"""Two submanifold convolutions with their norms and a residual, as one native call each way.
 
 A U-Net is mostly such pairs, and the host takes longer to walk through their modules than a GPU
 takes to run them. The node also keeps a quarter less, since it computes the activation between the
-two again, and it adds the shortcut's gradient inside the convolution's kernel.
+two again, and it adds the shortcut's gradient inside the convolution's kernel. csrc/residual_pair
+describes the arguments.
 """
 
 from typing import Any, NamedTuple
@@ -10,26 +11,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerzoo.nn import _conv_kernels as bare
+from layerzoo.nn import _eager
 from layerzoo.nn._fusing import is_stock
-from layerzoo.nn._nodes import (
-    composed_gradients,
-    direct_apply,
-    is_eager,
-    needs_composed_gradient,
-    norm_of,
-)
+from layerzoo.nn._nodes import composed_gradients, direct_apply, needs_composed_gradient, norm_of
 from layerzoo.nn.sparse_conv import SubmanifoldConv
 from layerzoo.nn.sparse_tensor import SparseTensor
 from layerzoo.ops import _batch_norm_act as steps
 from layerzoo.ops import convolve
-from layerzoo.ops.neighbor_table import NeighborTable
+
+_ROUTE = "float[] settings, Tensor index, Tensor? order, bool tf32"
+_INPUTS = "Tensor x, Tensor residual, Tensor[] parameters"
+_infer = _eager.declare(f"pair_infer({_INPUTS}, Tensor[] buffers, {_ROUTE}) -> Tensor")
+_forward = _eager.declare(f"pair_forward({_INPUTS}, Tensor(a!)[] buffers, {_ROUTE}) -> Tensor[]")
+_backward = _eager.declare(
+    f"pair_backward(Tensor grad, Tensor x, Tensor[] parameters, Tensor[] tape, {_ROUTE}, "
+    "Tensor? pairs, bool is_identity) -> Tensor[]"
+)
 
 
-class _Unit(NamedTuple):
-    parameters: tuple[Tensor, Tensor, Tensor]  # the convolution's weight, and the norm's two
-    running: tuple[Any, ...]
-    settings: tuple[float, float, bool]  # eps, the slope below 0, and False for no GELU
+class _Pair(NamedTuple):
+    """Three of each for either layer."""
+
+    parameters: list[Tensor]
+    buffers: list[Tensor]
+    settings: list[float]
     training: bool
 
 
@@ -37,103 +42,84 @@ def residual_pair(
     first: SubmanifoldConv, second: SubmanifoldConv, x: SparseTensor, residual: Tensor
 ) -> SparseTensor:
     """`second(first(x), residual)`, which is also what runs wherever the node can't."""
-    if is_eager():
-        features = x.features
-        one, two = _unit_of(first, features.dtype), _unit_of(second, features.dtype)
-        if one and two and _fits(one, two, features, residual) and _share_a_table(first, second, x):
-            table = x.grid._own_table(first.window)
-            if table._mirrored and one.training and two.training:
-                call = table, one, two, residual is features
-                out = _apply(call, features, residual, *one.parameters, *two.parameters)
-                return SparseTensor._of(out, x.grid)
-            if not (one.training or two.training or torch.is_grad_enabled()):
-                return SparseTensor._of(_infer(table, one, two, features, residual), x.grid)
+    features, grid = x.features, x.grid
+    if _eager.is_available(features, "residual_pair"):
+        pair = _describe(first, second, features.dtype)
+        if pair and _fits(pair, features, residual) and _share_a_table(first, second, x):
+            table = grid._own_table(first.window)
+            if table._mirrored if pair.training else not torch.is_grad_enabled():
+                route = table._rows, table._row_order(), convolve.allows_tf32(features)
+                if pair.training:
+                    out = _apply((pair, table, route), features, residual, *pair.parameters)
+                else:
+                    out = _infer(features, residual, *pair[:3], *route)
+                return SparseTensor._of(out, grid)
     return second(first(x), residual)
 
 
-def _unit_of(layer: Any, dtype: torch.dtype) -> _Unit | None:
-    if not is_stock(layer, SubmanifoldConv) or layer.bias is not None:
-        return None
-    weight, norm = layer._parameters.get("weight"), norm_of(layer._modules.get("norm"), dtype)
-    # The result must tell the gate, which takes a leaky ReLU.
-    if weight is None or norm is None or norm.settings[2] or norm.settings[1] == 1:
-        return None
-    return _Unit((weight, *norm.affine), *norm[1:])
+def _describe(first: Any, second: Any, dtype: torch.dtype) -> _Pair | None:
+    """None unless kernels can stand in for both layers, and their norms are in one mode."""
+    parameters: list[Tensor] = []
+    buffers: list[Tensor] = []
+    settings: list[float] = []
+    modes = []
+    for layer in (first, second):
+        if not is_stock(layer, SubmanifoldConv) or layer.bias is not None:
+            return None
+        weight, norm = layer._parameters.get("weight"), norm_of(layer._modules.get("norm"), dtype)
+        if weight is None or norm is None:
+            return None
+        affine, (mean, variance, batches, momentum), (eps, slope, is_gelu), training = norm
+        # The result must tell the gate, which takes a leaky ReLU.
+        if is_gelu or slope == 1 or batches is None:
+            return None
+        parameters += weight, *affine
+        buffers += mean, variance, batches
+        settings += eps, slope, momentum
+        modes.append(training)
+    return _Pair(parameters, buffers, settings, modes[0]) if modes[0] == modes[1] else None
 
 
 def _share_a_table(first: SubmanifoldConv, second: SubmanifoldConv, x: SparseTensor) -> bool:
     return first.window == second.window and len(first.window.stride) == x.grid.coords.shape[1]
 
 
-def _fits(one: _Unit, two: _Unit, features: Tensor, residual: Tensor) -> bool:
+def _fits(pair: _Pair, features: Tensor, residual: Tensor) -> bool:
     """Whether no cast is needed, and no error due, which the layers would word better."""
-    before, after = one.parameters[0], two.parameters[0]
+    before, after = pair.parameters[::3]
+    (rows, channels), (_, taken, middle) = features.shape, before.shape
     return (
         features.dtype == residual.dtype == convolve.product_type(features, before)
         and before.dtype == after.dtype
         and features.device == before.device == residual.device
-        and (features.shape[1], after.shape[1]) == before.shape[1:]
-        and residual.shape == (features.shape[0], after.shape[2])
+        and channels == taken
+        and after.shape[1:] == (middle, *residual.shape[1:])
+        and residual.shape[0] == rows
     )
-
-
-def _infer(table: NeighborTable, one: _Unit, two: _Unit, out: Tensor, residual: Tensor) -> Tensor:
-    rows, order = table._prepare(True, False, False)[:2]
-    tf32 = convolve.allows_tf32(out)
-    for ((weight, *affine), running, (eps, slope, _), _), added in ((one, None), (two, residual)):
-        out = bare.convolve_and_normalize(
-            out, weight, None, rows, None, order, *running, *affine, eps, added, slope, tf32
-        )
-    return out
 
 
 class _ResidualPair(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, x: Tensor, residual: Tensor, *parameters: Tensor) -> Tensor:
-        table, one, two, is_identity = call
-        tf32 = convolve.allows_tf32(x)
-        route = *table._prepare(True, False, False), False, tf32
-        with torch._C._AutoDispatchBelowAutograd():
-            sums = bare.convolve(x, parameters[0], None, *route)
-            middle, moments = bare.train(
-                sums, None, None, *parameters[1:3], *one.running, *one.settings
-            )
-            last = bare.convolve(middle, parameters[3], None, *route)
-            out, last_moments = bare.train(
-                last, residual, None, *parameters[4:], *two.running, *two.settings
-            )
-        ctx.save_for_backward(x, *parameters, sums, moments, last, last_moments, out)
-        ctx.call = table, one.settings, two.settings, is_identity, tf32
-        return out
+        pair, table, route = call
+        tape = _forward(x, residual, parameters, pair.buffers, pair.settings, *route)
+        ctx.save_for_backward(x, *parameters, *tape)
+        ctx.call = pair.settings, table, route, residual is x
+        return tape[-1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if needs_composed_gradient(grad):
             return None, *_composed_gradients(ctx, grad)
-        table, settings, last_settings, is_identity, tf32 = ctx.call
-        x, *parameters, sums, moments, last, last_moments, out = ctx.saved_tensors
-        weight, gain, shift, last_weight, *last_affine = parameters
+        settings, table, route, is_identity = ctx.call
+        saved = ctx.saved_tensors
         # The pairs are listed only now, when the forward pass's peak of memory is over.
-        prepared = table._prepare(True, False, True)
-        back, across = (*prepared, True, tf32), (*prepared, False, tf32, weight.dtype != x.dtype)
-        norm = None, gain, shift, moments, None, None, *settings
-        last_norm = None, *last_affine, last_moments, None, None, *last_settings
-        with torch._C._AutoDispatchBelowAutograd():
-            grad, gated, *to_last_affine = bare.differentiate(
-                grad, None, True, last, out, *last_norm
-            )
-            to_last_weight = bare.correlate(bare.normalize(sums, None, *norm, ""), grad, *across)
-            grad = bare.convolve(grad, last_weight.mT, None, *back)
-            grad, _, *to_affine = bare.differentiate(grad, None, True, sums, None, *norm)
-            to_weight = bare.correlate(x, grad, *across)
-            if is_identity:
-                to_inputs = (
-                    convolve.convolve_back_and_add(grad, weight.mT, *prepared[:2], gated, tf32),
-                    None,
-                )
-            else:
-                to_inputs = bare.convolve(grad, weight.mT, None, *back), gated
-        return None, *to_inputs, to_weight, *to_affine, to_last_weight, *to_last_affine
+        found = _backward(
+            grad, saved[0], saved[1:7], saved[7:], settings, *route, table._pairs(), is_identity
+        )
+        if is_identity:
+            found.insert(1, None)
+        return None, *found
 
 
 _apply = direct_apply(_ResidualPair)
@@ -141,16 +127,16 @@ _apply = direct_apply(_ResidualPair)
 
 def _composed_gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """Runs the pair again with ops that have derivatives, and that move no running statistics."""
-    table, settings, (eps, slope, _), _, tf32 = ctx.call
+    (eps, slope, _, last_eps, last_slope, _), table, (*_, tf32), _ = ctx.call
     *inputs, _, moments, _, last_moments, out = ctx.saved_tensors
     route = *table._prepare(True, False, False), False, tf32
-    gated = grad.where(out > 0, grad * slope)
+    gated = grad.where(out > 0, grad * last_slope)
 
     def formula(x: Tensor, *parameters: Tensor) -> Tensor:
         sums = convolve._convolve(x, parameters[0], None, *route)
-        middle = steps.apply(sums, None, None, *parameters[1:3], moments, None, None, *settings, "")
-        last = convolve._convolve(middle, parameters[3], None, *route)
-        norm = *parameters[4:], last_moments, None, None, eps, 1.0, False, ""
+        norm = *parameters[1:3], moments, None, None, eps, slope, False, ""
+        last = convolve._convolve(steps.apply(sums, None, None, *norm), parameters[3], None, *route)
+        norm = *parameters[4:], last_moments, None, None, last_eps, 1.0, False, ""
         return steps.apply(last, None, None, *norm)
 
     to_x, *to_parameters = composed_gradients(formula, inputs, gated)

@@ -76,17 +76,28 @@ class NeighborTable:
         order = listed = None
         turned: tuple[Tensor | None, ...] = (None, None, None)
         if forward or (reverse and self._mirrored):
-            order = self._keep("order", lambda: order_rows(rows))
+            order = self._row_order()
         if reverse and not self._mirrored:
             is_fixed = torch.are_deterministic_algorithms_enabled()
             turned = self._keep(
                 "fixed reverse" if is_fixed else "reverse",
                 lambda: turn_table(rows, self._sources, not self._one_to_one),
             )
-        # A wide table's pairs take much room, and seldom serve a second layer.
-        if pairs and rows.is_cuda and rows.shape[1] <= _MASK_SLOTS:
-            listed = self._keep("pairs", lambda: list_pairs(rows))
+        if pairs and rows.shape[1] <= _MASK_SLOTS:
+            listed = self._pairs()
         return Prepared(rows, order, turned[0], turned[1], turned[2], listed, self._mirrored)
+
+    def _row_order(self) -> Tensor | None:
+        return self._keep("order", lambda: order_rows(self._rows))
+
+    def _pairs(self) -> Tensor | None:
+        """A wide table's aren't kept: they take much room, and seldom serve a second layer."""
+        rows = self._rows
+        if not rows.is_cuda:
+            return None
+        if rows.shape[1] > _MASK_SLOTS:
+            return list_pairs(rows)
+        return self._keep("pairs", lambda: list_pairs(rows))
 
     def _keep(self, name: str, build: Callable[[], Any]) -> Any:
         if name in self._kept:

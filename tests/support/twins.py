@@ -37,7 +37,7 @@ def with_exact_products(module, features):
 
 def composed():
     """A context in which layers run op by op, as they do under a compiler."""
-    return mock.patch.object(_eager, "is_available", lambda _: False)
+    return mock.patch.object(_eager, "is_available", lambda *_: False)
 
 
 def run(module, inputs, dtype=None, learns_points=False, **options):
