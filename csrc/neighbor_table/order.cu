@@ -62,11 +62,9 @@ __global__ void __launch_bounds__(kThreads)
 void order_rows(const Entries& table, int* order, CudaRuntime& runtime) {
   if (table.rows == 0) return;
   uint64_t* keys = runtime.scratch<uint64_t>(2 * table.rows);
-  int* rows = runtime.scratch<int>(2 * table.rows);
+  int* rows = runtime.scratch<int>(table.rows);
   launch(key_rows, thread_per_item(table.rows, kThreads), runtime, table, keys, rows);
-  const int* sorted = sort_rows(keys, rows, table.rows, table.slots, runtime);
-  check_cuda(cudaMemcpyAsync(order, sorted, table.rows * sizeof(int), cudaMemcpyDeviceToDevice,
-                             runtime.stream()));
+  sort_rows_into(order, keys, rows, table.rows, table.slots, runtime);
 }
 
 }  // namespace layerzoo

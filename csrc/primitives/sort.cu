@@ -19,4 +19,15 @@ const int* sort_rows(uint64_t* keys, int* rows, int count, int bits, CudaRuntime
   return row_halves.Current();
 }
 
+void sort_rows_into(int* sorted, uint64_t* keys, const int* rows, int count, int bits,
+                    CudaRuntime& runtime) {
+  size_t bytes = 0;
+  const auto sort = [&](void* scratch) {
+    check_cuda(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, keys + count, rows, sorted,
+                                               count, 0, bits, runtime.stream()));
+  };
+  sort(nullptr);
+  sort(runtime.scratch<char>(bytes));
+}
+
 }  // namespace layerzoo
