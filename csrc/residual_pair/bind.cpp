@@ -48,6 +48,43 @@ struct Pass {
   Memory temporary(int64_t channels) const { return call.memory(rows * channels * size_of(dtype)); }
 };
 
+// What a layer keeps for the backward pass.
+struct Saved {
+  void* sums;     // (V, N): the convolution's result
+  void* moments;  // (4, N), wide
+};
+
+// Both layers' sums share one flat tensor, and their moments another.
+class Tape {
+ public:
+  Tape(Pass& pass, int64_t middle, int64_t channels)
+      : pass_(pass),
+        channels_(channels),
+        second_sums_(round_up(pass.rows * middle, kAlignment)),
+        second_moments_(4 * middle) {}
+
+  Sizes sums_size() const { return {second_sums_ + pass_.rows * channels_}; }
+  Sizes moments_size() const { return {second_moments_ + 4 * channels_}; }
+
+  std::pair<Saved, Saved> split(Tensor& sums, Tensor& moments) const {
+    char* rows = start(sums, pass_.type, sums_size());
+    char* vectors = start(moments, pass_.wide, moments_size());
+    return {{rows, vectors},
+            {rows + second_sums_ * size_of(pass_.dtype),
+             vectors + second_moments_ * size_of(widened(pass_.dtype))}};
+  }
+
+ private:
+  static constexpr int64_t kAlignment = 256;
+
+  char* start(Tensor& tensor, ScalarType type, const Sizes& size) const {
+    return static_cast<char*>(const_cast<void*>(aligned_input(pass_.call, tensor, type, size)));
+  }
+
+  Pass& pass_;
+  const int64_t channels_, second_sums_, second_moments_;
+};
+
 struct NormGradients {
   Tensor gain, shift;
 
@@ -86,35 +123,32 @@ class Layer {
     run(job);
   }
 
-  // The batch's moments, which also move the running statistics.
-  Tensor measure(const void* sums, const Tensors& buffers) const {
+  // Takes the batch's moments, which also move the running statistics.
+  void measure(const Saved& saved, const Tensors& buffers) const {
     const Tensor &mean = buffers.at(first_), &variance = buffers.at(first_ + 1);
     require(mean.is_contiguous() && variance.is_contiguous(), "contiguous running statistics");
     const Running running = {
         const_cast<void*>(vector(mean)), const_cast<void*>(vector(variance)),
         const_cast<int64_t*>(call_.input<int64_t>(buffers.at(first_ + 2), ScalarType::Long, {})),
         momentum_};
-    Tensor moments = call_.empty({4, channels}, pass_.wide);
-    Steps::moments(rows_of(sums), {output(moments), running}, call_);
+    Steps::moments(rows_of(saved.sums), {saved.moments, running}, call_);
     call_.free_scratch();
-    return moments;
   }
 
-  void normalize(const void* sums, const Tensor& moments, const void* residual, void* out) const {
-    Steps::apply(rows_of(sums, residual), norm_of(moments), out, call_);
+  void normalize(const Saved& saved, const void* residual, void* out) const {
+    Steps::apply(rows_of(saved.sums, residual), norm_of(saved), out, call_);
   }
 
   // From the gradient of the layer's result to that of its sums. With a residual, it needs the
   // `result`, and leaves the residual's gradient in `gated`.
-  NormGradients normalize_back(const void* grad, const void* sums, const Tensor& moments,
-                               void* to_sums, const void* result = nullptr,
-                               void* gated = nullptr) const {
+  NormGradients normalize_back(const void* grad, const Saved& saved, void* to_sums,
+                               const void* result = nullptr, void* gated = nullptr) const {
     const NormGradients found = {call_.empty({channels}, pass_.wide),
                                  call_.empty({channels}, pass_.wide)};
-    Norm norm = norm_of(moments);
-    Steps::sums(rows_of(sums, result), norm, grad, gated, found.sums(), call_);
+    Norm norm = norm_of(saved);
+    Steps::sums(rows_of(saved.sums, result), norm, grad, gated, found.sums(), call_);
     if (gated) grad = gated, norm.slope = 1;
-    Steps::backward(rows_of(sums), norm, grad, found.sums(), to_sums, call_);
+    Steps::backward(rows_of(saved.sums), norm, grad, found.sums(), to_sums, call_);
     call_.free_scratch();
     return found;
   }
@@ -182,8 +216,8 @@ class Layer {
     return {pass_.dtype, pass_.rows, channels, sums, residual, nullptr, false};
   }
 
-  Norm norm_of(const Tensor& moments) const {
-    const char* first = call_.input<char>(moments, pass_.wide, {4, channels});
+  Norm norm_of(const Saved& saved) const {
+    const char* first = static_cast<const char*>(saved.moments);
     const int64_t row = channels * size_of(widened(pass_.dtype));
     return {first, first + kVariance * row, first + kCount * row, gain_, shift_, eps_, slope_};
   }
@@ -213,55 +247,58 @@ Tensor infer(Tensor x, Tensor residual, Tensors parameters, Tensors buffers, Num
   return out;
 }
 
-// The tape: each layer's sums and their moments, and last the result.
-Tensors forward(Tensor x, Tensor residual, Tensors parameters, Tensors buffers, Numbers settings,
-                Tensor index, Optional order, bool tf32) {
+// The result, and the two tensors of the tape.
+std::tuple<Tensor, Tensor, Tensor> forward(Tensor x, Tensor residual, Tensors parameters,
+                                           Tensors buffers, Numbers settings, Tensor index,
+                                           Optional order, bool tf32) {
   Pass pass(x, index, order, tf32);
   const auto [one, two] = layers_of(pass, parameters, settings);
-  const Tensor sums = pass.result(one.channels);
-  one.convolve(pass.input(x, one.in_channels), output(sums));
-  const Tensor moments = one.measure(output(sums), buffers);
-  Memory middle = pass.temporary(one.channels);
-  one.normalize(output(sums), moments, nullptr, middle.get());
+  const Tape tape(pass, one.channels, two.channels);
+  Tensor sums = pass.call.empty(tape.sums_size(), pass.type);
+  Tensor moments = pass.call.empty(tape.moments_size(), pass.wide);
+  const auto [first, last] = tape.split(sums, moments);
 
-  const Tensor last = pass.result(two.channels);
-  two.convolve(middle.get(), output(last));
+  one.convolve(pass.input(x, one.in_channels), first.sums);
+  one.measure(first, buffers);
+  Memory middle = pass.temporary(one.channels);
+  one.normalize(first, nullptr, middle.get());
+  two.convolve(middle.get(), last.sums);
   middle.reset();
-  const Tensor last_moments = two.measure(output(last), buffers), out = pass.result(two.channels);
-  two.normalize(output(last), last_moments, pass.input(residual, two.channels), output(out));
-  return {sums, moments, last, last_moments, out};
+  two.measure(last, buffers);
+  const Tensor out = pass.result(two.channels);
+  two.normalize(last, pass.input(residual, two.channels), output(out));
+  return {out, sums, moments};
 }
 
 // The gradients of x, of the residual unless that is x too, and of the parameters.
-Tensors backward(Tensor grad, Tensor x, Tensors parameters, Tensors tape, Numbers settings,
-                 Tensor index, Optional order, bool tf32, Optional pairs, bool is_identity) {
+Tensors backward(Tensor grad, Tensor x, Tensor out, Tensor sums, Tensor moments, Tensors parameters,
+                 Numbers settings, Tensor index, Optional order, bool tf32, Optional pairs,
+                 bool is_identity) {
   Pass pass(x, index, order, tf32);
   const auto [one, two] = layers_of(pass, parameters, settings);
-  require(tape.size() == 5, "the tape of the forward pass");
   require(pairs || !x.is_cuda(), "the table's pairs");
   require(!is_identity || one.in_channels == two.channels, "a residual of the result's shape");
   const int* listed = pass.call.input<int>(pairs, ScalarType::Int, {pass.slots, pass.rows + 1, 2});
-  const void *sums = pass.input(tape[0], one.channels), *last = pass.input(tape[2], two.channels);
-  const Tensor &moments = tape[1], &last_moments = tape[3];
+  const auto [first, last] = Tape(pass, one.channels, two.channels).split(sums, moments);
 
   // A copy that the call made would last until its end.
   std::optional<Tensor> upstream = grad.is_contiguous() ? grad : torch::stable::contiguous(grad);
   Memory to_last = pass.temporary(two.channels);
   const Tensor gated = pass.result(two.channels);
   const NormGradients last_norm =
-      two.normalize_back(pass.input(*upstream, two.channels), last, last_moments, to_last.get(),
-                         pass.input(tape[4], two.channels), output(gated));
+      two.normalize_back(pass.input(*upstream, two.channels), last, to_last.get(),
+                         pass.input(out, two.channels), output(gated));
   upstream.reset();
 
   // The middle rows are made again, and then overwritten with their gradient.
   Memory middle = pass.temporary(one.channels);
-  one.normalize(sums, moments, nullptr, middle.get());
+  one.normalize(first, nullptr, middle.get());
   const Tensor last_weight = two.correlate(middle.get(), to_last.get(), listed);
   two.convolve_back(to_last.get(), nullptr, middle.get());
   to_last.reset();
 
   const Memory to_sums = pass.temporary(one.channels);
-  const NormGradients norm = one.normalize_back(middle.get(), sums, moments, to_sums.get());
+  const NormGradients norm = one.normalize_back(middle.get(), first, to_sums.get());
   middle.reset();
   const Tensor weight = one.correlate(pass.input(x, one.in_channels), to_sums.get(), listed);
   const Tensor to_x = pass.result(one.in_channels);

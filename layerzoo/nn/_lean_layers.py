@@ -33,10 +33,10 @@ class _Lean(_Convolution):
         grid: VoxelGrid,
         residual: Tensor | None,
     ) -> SparseTensor:
-        weight = self.weight
-        norm = _training_norm(self.norm, features.dtype)
+        norm = _training_norm(self._modules.get("norm"), features.dtype)
         if not norm or residual is not None or self.bias is not None:
             return super()._convolve(features, table, transposed, grid, residual)
+        weight = self.weight
         x = convolve._checked(features, table, weight, None, transposed)
         product = self._product(table, grid, transposed, convolve.allows_tf32(x))
         first = product._replace(table=lambda: table)

@@ -34,10 +34,8 @@ class Convolving(NamedTuple):
         if table.pairs is None and grad.is_cuda:
             table = table._replace(pairs=list_pairs(table.rows))
         return [
-            convolve._convolve(grad, weight.mT, None, *table, not transposed, tf32)
-            if needs_x
-            else None,
-            convolve._correlate(x, grad, *table, transposed, tf32, weight.dtype != x.dtype),
+            bare.convolve(grad, weight.mT, None, *table, not transposed, tf32) if needs_x else None,
+            bare.correlate(x, grad, *table, transposed, tf32, weight.dtype != x.dtype),
         ]
 
 

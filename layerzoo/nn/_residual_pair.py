@@ -22,10 +22,12 @@ from layerzoo.ops import convolve
 _ROUTE = "float[] settings, Tensor index, Tensor? order, bool tf32"
 _INPUTS = "Tensor x, Tensor residual, Tensor[] parameters"
 _infer = _eager.declare(f"pair_infer({_INPUTS}, Tensor[] buffers, {_ROUTE}) -> Tensor")
-_forward = _eager.declare(f"pair_forward({_INPUTS}, Tensor(a!)[] buffers, {_ROUTE}) -> Tensor[]")
+_forward = _eager.declare(
+    f"pair_forward({_INPUTS}, Tensor(a!)[] buffers, {_ROUTE}) -> (Tensor, Tensor, Tensor)"
+)
 _backward = _eager.declare(
-    f"pair_backward(Tensor grad, Tensor x, Tensor[] parameters, Tensor[] tape, {_ROUTE}, "
-    "Tensor? pairs, bool is_identity) -> Tensor[]"
+    "pair_backward(Tensor grad, Tensor x, Tensor out, Tensor sums, Tensor moments, "
+    f"Tensor[] parameters, {_ROUTE}, Tensor? pairs, bool is_identity) -> Tensor[]"
 )
 
 
@@ -102,10 +104,10 @@ class _ResidualPair(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, x: Tensor, residual: Tensor, *parameters: Tensor) -> Tensor:
         pair, table, route = call
-        tape = _forward(x, residual, parameters, pair.buffers, pair.settings, *route)
-        ctx.save_for_backward(x, *parameters, *tape)
+        out, *tape = _forward(x, residual, parameters, pair.buffers, pair.settings, *route)
+        ctx.save_for_backward(x, out, *tape, *parameters)
         ctx.call = pair.settings, table, route, residual is x
-        return tape[-1]
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -115,7 +117,7 @@ class _ResidualPair(torch.autograd.Function):
         saved = ctx.saved_tensors
         # The pairs are listed only now, when the forward pass's peak of memory is over.
         found = _backward(
-            grad, saved[0], saved[1:7], saved[7:], settings, *route, table._pairs(), is_identity
+            grad, *saved[:4], saved[4:], settings, *route, table._pairs(), is_identity
         )
         if is_identity:
             found.insert(1, None)
@@ -128,7 +130,9 @@ _apply = direct_apply(_ResidualPair)
 def _composed_gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """Runs the pair again with ops that have derivatives, and that move no running statistics."""
     (eps, slope, _, last_eps, last_slope, _), table, (*_, tf32), _ = ctx.call
-    *inputs, _, moments, _, last_moments, out = ctx.saved_tensors
+    x, out, _, both, *parameters = ctx.saved_tensors
+    widths = [4 * weight.shape[2] for weight in parameters[::3]]
+    moments, last_moments = (part.view(4, -1) for part in both.split(widths))
     route = *table._prepare(True, False, False), False, tf32
     gated = grad.where(out > 0, grad * last_slope)
 
@@ -139,5 +143,5 @@ def _composed_gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
         norm = *parameters[4:], last_moments, None, None, last_eps, 1.0, False, ""
         return steps.apply(last, None, None, *norm)
 
-    to_x, *to_parameters = composed_gradients(formula, inputs, gated)
+    to_x, *to_parameters = composed_gradients(formula, [x, *parameters], gated)
     return [to_x, gated, *to_parameters]

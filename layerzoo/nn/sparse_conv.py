@@ -79,9 +79,10 @@ def _slope_if_fused(norm: Any) -> float | None:
     """The leaky ReLU's slope, if all of `norm` can run inside the convolution's kernel."""
     if torch.is_grad_enabled() or is_transformed() or not is_stock(norm, BatchNormAct):
         return None
-    if not is_stock(norm.norm, *BATCH_NORMS) or uses_batch(norm.norm):
+    children = norm._modules
+    if not is_stock(children["norm"], *BATCH_NORMS) or uses_batch(children["norm"]):
         return None
-    slope, is_gelu = kernel_activation(norm.activation) or (None, False)
+    slope, is_gelu = kernel_activation(children["activation"]) or (None, False)
     return None if is_gelu else slope
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from layerzoo.native import build, sources
+from layerzoo.native import build, recipe, sources, targets, variants
 
 START = """
 import os, sys, torch
@@ -77,3 +77,11 @@ def test_a_library_that_was_built_ahead_needs_nothing_more(device):
 
 def test_the_linear_maps_link_none_of_the_convolutions_kernels():
     assert {unit.path.split("/")[0] for unit in sources.units_of("linear", "cuda")} == {"linear"}
+
+
+def test_a_residual_pair_shares_the_convolutions_objects():
+    target = targets.runnable_cpu_targets()[0]
+    wholes = [recipe.make_recipe(name, target) for name in ("residual_pair", "convolve_neighbors")]
+    for kernel in ("convolve_neighbors", "weight_gradient"):
+        ours, theirs = (variants.variant_of(whole, kernel, 0).compilations for whole in wholes)
+        assert [part.file_name for part in ours] == [part.file_name for part in theirs]
