@@ -1,6 +1,7 @@
 """SpUNet: Pointcept's form of the U-Net of Choy et al. 2019, "4D Spatio-Temporal ConvNets"."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,8 +31,10 @@ class ResidualBlock(nn.Module):
             self.shortcut.keeps_product = False
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        residual = x.features if self.shortcut is None else self.shortcut(x.features)
-        return residual_pair(self.first, self.second, x, residual)
+        children: Any = self._modules  # ten times as fast as attributes
+        shortcut = self.shortcut
+        residual = x.features if shortcut is None else shortcut(x.features)
+        return residual_pair(children["first"], children["second"], x, residual)
 
 
 def _blocks(before: int, width: int, depth: int) -> nn.Sequential:

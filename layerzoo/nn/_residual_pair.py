@@ -89,14 +89,14 @@ def _share_a_table(first: SubmanifoldConv, second: SubmanifoldConv, x: SparseTen
 def _fits(pair: _Pair, features: Tensor, residual: Tensor) -> bool:
     """Whether no cast is needed, and no error due, which the layers would word better."""
     before, after = pair.parameters[::3]
-    (rows, channels), (_, taken, middle) = features.shape, before.shape
+    rows, channels = features.shape
+    (_, taken, middle), (_, given, width) = before.shape, after.shape
     return (
         features.dtype == residual.dtype == convolve.product_type(features, before)
         and before.dtype == after.dtype
         and features.device == before.device == residual.device
-        and channels == taken
-        and after.shape[1:] == (middle, *residual.shape[1:])
-        and residual.shape[0] == rows
+        and (channels, middle) == (taken, given)
+        and residual.shape == (rows, width)
     )
 
 

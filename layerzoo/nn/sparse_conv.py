@@ -62,7 +62,7 @@ class _Convolution(nn.Module):
         if slope is not None and (
             residual is None or residual.dtype == product_type(features, weight)
         ):
-            batch_norm: Any = norm.norm  # type: ignore[union-attr]
+            batch_norm: Any = norm._modules["norm"]  # type: ignore[union-attr]
             out = convolve_and_normalize(
                 features, table, weight, self.bias, transposed, batch_norm, residual, slope
             )

@@ -40,8 +40,8 @@ def check_tensor(name: str, tensor: Tensor, *shape: int | str) -> None:
 def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
     sizes = tensor.shape
     if len(sizes) == len(shape):
-        for size, wanted in zip(sizes, shape, strict=True):
-            if not isinstance(wanted, str) and size != wanted:
+        for axis, wanted in enumerate(shape):
+            if not isinstance(wanted, str) and sizes[axis] != wanted:
                 break
         else:
             return

@@ -89,7 +89,8 @@ def convolve_and_normalize(
         weight = weight.flip(0)
     elif transposed:
         route = prepared.reverse, prepared.links, prepared.reverse_order
-    statistics = norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps
+    running = norm._buffers
+    statistics = running["running_mean"], running["running_var"], norm.weight, norm.bias, norm.eps
     return _convolve_and_normalize(
         features,
         weight,
