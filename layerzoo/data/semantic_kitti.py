@@ -18,7 +18,7 @@ from layerzoo.data.scenes.preprocessing import Preprocessing
 from layerzoo.data.scenes.scene import Layout
 from layerzoo.data.sets import IGNORE, Splits, StreamedSet, data_source
 from layerzoo.errors import UserError
-from layerzoo.io.kitti import label_file
+from layerzoo.io.kitti import label_file, read_labels
 
 # Codes from 252 on are those of moving objects. A submission holds each class's first code.
 CLASSES = {
@@ -128,7 +128,8 @@ class _TrainingSweeps(StreamedSet):
         """Of sweeps from all over the set, which is too large to read for this."""
         counts = np.zeros(len(CLASSES), np.int64)
         for path in self._paths[:: 1 + len(self._paths) // _SWEEPS_COUNTED]:
-            labels = _read(path)[1]
+            with about_file(path):
+                labels = _CLASS_OF_CODE[read_labels(path, path.stat().st_size // 16)["label"]]
             counts += np.bincount(labels[labels != IGNORE], minlength=len(CLASSES))
         return counts.tolist()
 

@@ -26,7 +26,7 @@ def read(path: Path) -> PointCloud:
         raise FileFormatError(
             f"point {odd[0] + 1} has intensity {intensity[odd[0]]:g}, so the file isn't {layout}"
         )
-    return from_columns(columns | _labels(path, len(intensity)))
+    return from_columns(columns | read_labels(path, len(intensity)))
 
 
 def label_file(path: Path) -> Path | None:
@@ -56,7 +56,8 @@ def copy_labels(sweep: Path, samples: Samples) -> Copy:
     return Copy(run)
 
 
-def _labels(path: Path, count: int) -> dict[str, np.ndarray]:
+def read_labels(path: Path, count: int) -> dict[str, np.ndarray]:
+    """The fields that the .label file gives the `count` points of a sweep, if it has one."""
     found = label_file(path)
     if found is None:
         return {}
