@@ -31,6 +31,8 @@ def test_semantic_kitti_splits_by_sequence_and_names_absent_ones(tmp_path, capsy
     assert np.array_equal(np.column_stack([points, features]), rows)
     assert {splits.class_names[label] for label in labels[points[:, 2] < -1]} == {"road"}
     assert set(labels[points[:, 2] == 0]) == {splits.class_names.index("car"), data.IGNORE}
+    both = np.concatenate([sample(splits.train, 0)[1], labels])
+    assert splits.class_counts == [np.sum(both == number) for number in range(19)]
 
 
 @pytest.mark.parametrize(
