@@ -23,5 +23,5 @@ scheduler:
   final_div_factor: 100.0
 trainer:
   max_epochs: 50
-  precision: auto-16
+  precision: auto-16 # bfloat16 scored lower on a few sweeps
   tf32: true
