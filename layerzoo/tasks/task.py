@@ -319,13 +319,12 @@ class Task(Restorable):
             return
         # Lightning's own refuses fused optimizers in mixed precision, and leaves them the scale.
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        unscales = scaler and optimizer.defaults.get("fused") and self.trainer.gradient_clip_val
-        if scaler and unscales:
+        if scaler and optimizer.defaults.get("fused") and self.trainer.gradient_clip_val:
             scaler.unscale_(optimizer)
-        if unscales or self.trainer.precision == "bf16-mixed":
-            self.clip([p for group in optimizer.param_groups for p in group["params"]])
-        else:
+        elif self.trainer.precision != "bf16-mixed":
             super().configure_gradient_clipping(optimizer, *args, **kwargs)
+            return
+        self.clip([p for group in optimizer.param_groups for p in group["params"]])
 
     def clip(self, parameters: list[nn.Parameter]) -> None:
         if limit := self.trainer.gradient_clip_val:
