@@ -94,6 +94,7 @@ class LitePT(VoxelModel):
         drop_path: the share of voxels that skip a branch rises from 0 to this, with depth.
         shuffle_orders: in training, draw which block follows which curve. Evaluation never does.
         point_width: of MLPs on each point, before and after the voxels; the authors have none.
+        late_features: how many of the last features skip the voxels, and reach only the later MLP.
     """
 
     def __init__(
@@ -113,6 +114,7 @@ class LitePT(VoxelModel):
         drop_path: float = 0.3,
         shuffle_orders: bool = True,
         point_width: int = 0,
+        late_features: int = 0,
     ) -> None:
         widths = as_counts("widths", widths)
         decoder_widths = per_level("decoder_widths", decoder_widths, len(widths) - 1)
@@ -128,7 +130,9 @@ class LitePT(VoxelModel):
 
         stages = [blocks(level) for level in range(len(widths))]
         super().__init__(
-            LitePTEncoder(stem_channels(in_features, xyz_features, point_width), widths, stages),
+            LitePTEncoder(
+                stem_channels(in_features, xyz_features, point_width, late_features), widths, stages
+            ),
             lambda classes: LitePTDecoder(widths, decoder_widths, classes),
             num_classes=num_classes,
             in_features=in_features,
@@ -137,4 +141,5 @@ class LitePT(VoxelModel):
             task=task,
             widths=widths,
             point_width=point_width,
+            late_features=late_features,
         )

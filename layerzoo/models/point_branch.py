@@ -36,12 +36,13 @@ class PointEmbedding(nn.Module):
 
 
 class PointClassifier(nn.Module):
-    """Logits from a point's embedding and the `width` channels of its voxel."""
+    """Logits from a point's `own` channels, embedded or late, and `width` of its voxel."""
 
-    def __init__(self, embedded: int, width: int, num_classes: int) -> None:
+    def __init__(self, own: int, width: int, num_classes: int) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(*_layers(embedded + width, width), RowLinear(width, num_classes))
+        self.mlp = nn.Sequential(*_layers(own + width, width), RowLinear(width, num_classes))
 
-    def forward(self, embedded: Tensor, context: Tensor, placed: Tensor) -> Tensor:
-        rows = torch.cat([embedded.to(context.dtype), context], dim=1)
+    def forward(self, embedded: Tensor, late: Tensor, context: Tensor, placed: Tensor) -> Tensor:
+        own = [embedded, late.where(placed, 0)] if late.shape[1] else [embedded]
+        rows = torch.cat([*(part.to(context.dtype) for part in own), context], dim=1)
         return self.mlp(rows).where(placed, 0)

@@ -114,6 +114,7 @@ class PointTransformerV3(VoxelModel):
         drop_path: the share of voxels that skip a branch rises from 0 to this, with depth.
         shuffle_orders: in training, draw which block follows which curve. Evaluation never does.
         point_width: of MLPs on each point, before and after the voxels; the authors have none.
+        late_features: how many of the last features skip the voxels, and reach only the later MLP.
     """
 
     def __init__(
@@ -133,6 +134,7 @@ class PointTransformerV3(VoxelModel):
         drop_path: float = 0.3,
         shuffle_orders: bool = True,
         point_width: int = 0,
+        late_features: int = 0,
     ) -> None:
         widths = as_counts("widths", widths)
         depths = per_level("depths", depths, len(widths))
@@ -148,7 +150,7 @@ class PointTransformerV3(VoxelModel):
             return PointTransformerDecoder(widths, decoder_widths, stages, classes)
 
         encoder = PointTransformerEncoder(
-            stem_channels(in_features, xyz_features, point_width),
+            stem_channels(in_features, xyz_features, point_width, late_features),
             widths,
             list(map(blocks, widths, drop_rates(drop_path, depths))),
             [max(pair) for pair in zip(depths, [*decoder_depths, 0], strict=True)],
@@ -164,4 +166,5 @@ class PointTransformerV3(VoxelModel):
             task=task,
             widths=widths,
             point_width=point_width,
+            late_features=late_features,
         )

@@ -105,6 +105,7 @@ class SpUNet(VoxelModel):
         decoder_widths: on each level but the last, finest first.
         decoder_depths: residual blocks on those.
         point_width: of MLPs on each point, before and after the voxels; the authors have none.
+        late_features: how many of the last features skip the voxels, and reach only the later MLP.
     """
 
     def __init__(
@@ -120,12 +121,13 @@ class SpUNet(VoxelModel):
         decoder_widths: Sequence[int] = (96, 96, 128, 256),
         decoder_depths: Sequence[int] = (2, 2, 2, 2),
         point_width: int = 0,
+        late_features: int = 0,
     ) -> None:
         widths = as_counts("widths", widths)
         stages = len(widths) - 1
         super().__init__(
             SpUNetEncoder(
-                stem_channels(in_features, xyz_features, point_width),
+                stem_channels(in_features, xyz_features, point_width, late_features),
                 widths,
                 per_level("depths", depths, stages),
             ),
@@ -142,6 +144,7 @@ class SpUNet(VoxelModel):
             task=task,
             widths=widths,
             point_width=point_width,
+            late_features=late_features,
         )
         for module in (*self.encoder.modules(), *self.head.modules()):
             if isinstance(module, SubmanifoldConv | nn.Linear):

@@ -48,14 +48,15 @@ class VoxelModel(nn.Module):
         task: str,
         widths: Sequence[int],
         point_width: int = 0,
+        late_features: int = 0,
     ) -> None:
         super().__init__()
         check_choice("task", task, ("segmentation", "classification"))
         self.in_features, self.task, self.levels = in_features, task, len(widths)
-        self.xyz_features = xyz_features
+        self.xyz_features, self.late_features = xyz_features, late_features
         self.voxel_size = as_positive("voxel_size", voxel_size)
         num_classes = as_count("num_classes", num_classes, 1)
-        seen = stem_channels(in_features, xyz_features)
+        seen = stem_channels(in_features, xyz_features, 0, late_features)
         self.embedding = PointEmbedding(seen, point_width) if point_width else None
         self.encoder, segments = encoder, task == "segmentation"
         self.head = (
@@ -65,8 +66,10 @@ class VoxelModel(nn.Module):
         )
         self.point_head = None
         if segments and point_width:
-            embedded = stem_channels(in_features, xyz_features, point_width)
-            self.point_head = PointClassifier(embedded, point_width, num_classes)
+            own = PointEmbedding.out_channels(seen, point_width) + late_features
+            self.point_head = PointClassifier(own, point_width, num_classes)
+        elif late_features:
+            raise ValueError("late_features needs a point_width, and the task segmentation")
 
     def forward(
         self, points: Tensor, features: Tensor | None = None, offsets: Tensor | None = None
@@ -78,6 +81,7 @@ class VoxelModel(nn.Module):
 
         A model built with a `point_width` sees every point instead: a voxel has the mean of its
         points' embeddings, which know their place in it, and each point gets logits of its own.
+        Its `late_features`, the last columns, enter only there.
 
         Args:
             points: (P, 3) or (B, N, 3). They only decide the voxels, whose cells start at 0 in
@@ -97,6 +101,7 @@ class VoxelModel(nn.Module):
         voxels = self._voxelize(points, offsets)
         if self.embedding is not None:
             placed = voxels.index[:, None] >= 0
+            features, late = features.tensor_split([features.shape[1] - self.late_features], dim=1)
             features = self.embedding(in_cells(points, self.voxel_size), features, placed)
         pooled = voxels.pool(features, "first" if self.embedding is None else "mean")
         output = self.head(self.encoder(SparseTensor(pooled, VoxelGrid.of(voxels))))
@@ -104,7 +109,7 @@ class VoxelModel(nn.Module):
             return output
         output = voxels.unpool(output)
         if self.point_head is not None:
-            output = self.point_head(features, output, placed)
+            output = self.point_head(features, late, output, placed)
         return output.unflatten(0, shape)
 
     def _voxelize(self, points: Tensor, offsets: Tensor) -> Voxels:
@@ -156,8 +161,13 @@ class CloudClassifier(nn.Module):
         return self.output(reduce_segments(levels[-1].features, levels[-1].grid.offsets, "mean"))
 
 
-def stem_channels(in_features: int, xyz_features: Axes, point_width: int = 0) -> int:
-    seen = len("xyz"[_columns(xyz_features)]) + as_count("in_features", in_features) or 3
+def stem_channels(
+    in_features: int, xyz_features: Axes, point_width: int, late_features: int
+) -> int:
+    given = len("xyz"[_columns(xyz_features)]) + as_count("in_features", in_features) or 3
+    if as_count("late_features", late_features) > in_features:
+        raise ValueError(f"late_features is {late_features}, but there are {in_features} features")
+    seen = given - late_features
     width = as_count("point_width", point_width)
     return PointEmbedding.out_channels(seen, width) if width else seen
 

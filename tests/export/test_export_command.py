@@ -104,10 +104,10 @@ def test_a_scene_network_takes_packed_clouds(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("point_width", [0, 4])
-def test_sparse_convolutions_of_every_kind_run_in_onnx(tmp_path, point_width):
+@pytest.mark.parametrize("branch", [{}, {"point_width": 4}, {"point_width": 4, "late_features": 1}])
+def test_sparse_convolutions_of_every_kind_run_in_onnx(tmp_path, branch):
     one_stage = {"widths": [6, 12], "depths": [1], "decoder_widths": [6], "decoder_depths": [1]}
-    model = saved(tmp_path, "spunet", point_width=point_width, **one_stage)
+    model = saved(tmp_path, "spunet", **branch, **one_stage)
     export(tmp_path, "onnx")
     points, features, offsets = packed_batch([70, 0, 1, 200])
     given = {"points": points, "features": features.float(), "offsets": offsets}

@@ -142,6 +142,13 @@ def test_bad_input_is_named():
         (SpUNet, {"depths": [2]}, "depths must hold 4 entries to fit widths"),
         (SpUNet, {"task": "reconstruction"}, "task must be one of"),
         (SpUNet, {"point_width": -1}, "point_width must be"),
+        (SpUNet, {"in_features": 2, "late_features": 3}, "is 3, but there are 2 features"),
+        (SpUNet, {"in_features": 2, "late_features": 1}, "late_features needs a point_width"),
+        (
+            LitePT,
+            {"in_features": 2, "late_features": 1, "point_width": 6, "task": "classification"},
+            "and the task segmentation",
+        ),
         (SpUNet, {"voxel_size": 0}, "voxel_size must be above 0"),
         (PointTransformerV3, {"head_channels": 18}, "head_channels must divide 32 channels"),
         (LitePT, {"head_channels": 4}, "head_channels must be a multiple of 6"),
@@ -198,10 +205,23 @@ def test_a_point_branch_tells_the_points_of_a_voxel_apart(device):
     assert_close(model(points.double() + 2 * model.voxel_size, features)[0], first)
 
 
-def test_a_bad_point_changes_nothing_that_a_point_branch_learns(device):
-    model = NARROW["spunet"](point_width=6).to(device, torch.float64)
+@names
+@pytest.mark.parametrize("late,xyz", [(1, False), (1, "z"), (2, False)])
+def test_late_features_change_the_logits_of_their_own_point_alone(device, name, late, xyz):
+    model = evaluating(name, device, point_width=16, late_features=late, xyz_features=xyz)
+    points, features, _ = packed_batch([150], device)
+    for column in range(2):
+        changed = features.clone()
+        changed[7, column] += 1
+        moved = (model(points, changed) != model(points, features)).any(dim=1)
+        assert moved[7] and (moved.sum() == 1) == (column >= 2 - late)
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_bad_point_changes_nothing_that_a_point_branch_learns(device, late):
+    model = NARROW["spunet"](point_width=6, late_features=late).to(device, torch.float64)
     points, features, _ = packed_batch([100], device)
-    points[-1, 1] = features[-1, 0] = torch.nan
+    points[-1, 1] = features[-1] = torch.nan
     found, expected = model(points, features), model(points[:-1], features[:-1])
     assert_close(found, torch.cat([expected, expected.new_zeros(1, 3)]))
     weights = list(model.parameters())
