@@ -51,6 +51,7 @@ def check_same_settings(checkpoint: "Checkpoint", config: Config) -> None:
     before, now = flatten(stored), flatten(config)
     adjustable = _follows_config(stored) and _follows_config(config)
     # Such a scheduler takes its length back from the checkpoint, and can't step beyond it.
+    # `ResumeExactly` misses a length that was given, and refuses only after loggers have written.
     has_an_end = any("total_steps" in state for state in checkpoint.contents["lr_schedulers"])
     lengths = ("trainer.max_epochs", "trainer.max_steps") if has_an_end else ()
     for key in {**before, **now}:

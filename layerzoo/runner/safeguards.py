@@ -69,9 +69,9 @@ class ResumeExactly(SeedEachEpoch):
             if lengths.get(key) != before:
                 raise UserError(
                     f"The run's scheduler has {key}={before}, and can't go on with "
-                    f"{lengths.get(key)}. Keep the run's length, and the product of "
-                    "data.batch_size, trainer.accumulate_grad_batches and the devices; or start a "
-                    f"new run with init_from={trainer.ckpt_path}."
+                    f"{lengths.get(key)}. Keep trainer.max_epochs, trainer.max_steps, and the "
+                    "product of data.batch_size, trainer.accumulate_grad_batches and the devices; "
+                    f"or start a new run with init_from={trainer.ckpt_path}."
                 )
         self._lengths = lengths
 

@@ -197,6 +197,14 @@ def test_a_schedule_keeps_the_length_that_it_began_with(
     assert history(tmp_path)[-1]["step"] == 8
 
 
+@pytest.mark.parametrize("length", [(), ("scheduler.total_steps=4",)])
+def test_one_cycle_is_refused_more_epochs_before_anything_is_written(tmp_path, length):
+    train(tmp_path, *TINY, "scheduler=one_cycle", *length, "callbacks=lr_monitor")
+    stored = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert "trainer.max_epochs=1" in refusal("train", f"resume={tmp_path}", "trainer.max_epochs=2")
+    assert stored == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
 def test_a_resumed_cosine_takes_new_settings(tmp_path):
     train(tmp_path, *TINY)
     longer = "trainer.max_epochs=2", "scheduler.min_lr=0.001"
