@@ -40,7 +40,7 @@ class Segmentation(Classification):
     def evaluate_scene(self, scene: Any) -> dict[str, Any]:
         """Scores are over the points of the file, which count as its samples."""
         points, correct = 0, torch.zeros(1, device=self.device)
-        for coordinates, logits, labels in scene.predictions(self, self.device):
+        for coordinates, logits, labels in self._scene_predictions(scene):
             self.totals.count("samples", labels.numel())
             self._add_to_totals(logits, Batch(coordinates, labels))
             points += labels.numel()

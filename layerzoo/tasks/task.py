@@ -1,7 +1,7 @@
 """The LightningModule that every task extends."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -84,7 +84,6 @@ class Task(Restorable):
         self._schedule: Any = scheduler if is_schedule else Schedule(scheduler or Cosine)  # type: ignore[arg-type]
         self._steps: list[dict[str, Tensor]] = []
         self._views: Sequence[Callable[[AnyBatch], AnyBatch]] = ()
-        self._bounds: Bounds = None
         self.use_step(None)
 
     # What a task of your own overrides.
@@ -176,7 +175,7 @@ class Task(Restorable):
         # In float32, so that scores are those of the model that `load_model` returns.
         with torch.autocast(self.device.type, enabled=False):
             if hasattr(batch, "predictions"):
-                return self.evaluate_scene(self._unclamped(batch))
+                return self.evaluate_scene(batch)
             batch = self._repeats.remove(self.as_batch(batch), self.trainer, dataloader_idx)
             return None if batch is None else self._evaluate(batch)
 
@@ -208,11 +207,18 @@ class Task(Restorable):
         """Further columns (B,) for the table of test predictions."""
         return {}
 
-    def _unclamped(self, scene: Any) -> Any:
+    def _scene_predictions(self, scene: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Votes clamp a scene after they have turned it, as training does."""
-        steps: Any = getattr(scene, "preprocessing", None)
-        self._bounds = steps.bounds if self._views and isinstance(steps, Preprocessing) else None
-        return replace(scene, preprocessing=replace(steps, bounds=None)) if self._bounds else scene
+        steps = getattr(scene, "preprocessing", None)
+        if not (self._views and isinstance(steps, Preprocessing) and steps.bounds):
+            return scene.predictions(self, self.device)
+
+        def vote(points: Tensor, features: Any = None, offsets: Any = None) -> Tensor:
+            inputs = {"points": points, "features": features, "offsets": offsets}
+            return self._predict(to_batch(inputs), steps.bounds)["output"]
+
+        unclamped = replace(scene, preprocessing=replace(steps, bounds=None))
+        return unclamped.predictions(vote, self.device)
 
     def _evaluate(self, batch: AnyBatch) -> dict[str, Any]:
         outputs, samples = self._predict(batch), []
@@ -243,9 +249,9 @@ class Task(Restorable):
             raise UserError(f"The model's mapping needs the key output; it has {list(outputs)}.")
         return outputs
 
-    def _predict(self, batch: AnyBatch) -> dict[str, Any]:
+    def _predict(self, batch: AnyBatch, bounds: Bounds = None) -> dict[str, Any]:
         def call(view: AnyBatch) -> dict[str, Any]:
-            return self._call_model(view._replace(points=clamped(view.points, self._bounds)))
+            return self._call_model(view._replace(points=clamped(view.points, bounds)))
 
         outputs = call(batch)
         if self._views:
@@ -281,7 +287,7 @@ class Task(Restorable):
 
     def _forget_pass(self) -> None:
         """At both ends: a pass can break off, and a subclass may replace the hook at its start."""
-        self.totals, self._repeats, self._views, self._bounds = Totals(), Repeats(), (), None
+        self.totals, self._repeats, self._views = Totals(), Repeats(), ()
 
     on_validation_start = on_test_start = _forget_pass
 
