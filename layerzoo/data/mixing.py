@@ -93,12 +93,12 @@ class Plant(Transform):
         is_object = torch.isin(batch.labels, batch.labels.new_tensor(self.classes))
         objects = _where(batch, gives & is_object)
 
-        level, distance = _ground_below(objects, ground, up)
+        level, distance = _ground_below(objects, ground, geometry)
         objects.points[:, up] -= level
         objects = _where(objects, distance.isfinite() & (objects.points[:, up] <= self.max_height))
 
         objects = _joined([Rotate()(objects, generator, geometry)], [1])
-        level, distance = _ground_below(objects, ground, up)
+        level, distance = _ground_below(objects, ground, geometry)
         objects.points[:, up] += level
         return _joined([batch, _where(objects, distance <= self.reach)], [0, 0])
 
@@ -130,11 +130,15 @@ class SwapBands(Transform):
         return _regrouped(batch, (batch.spread(clouds) + moves) % batch.num_clouds)
 
 
-def _ground_below(objects: PackedBatch, ground: PackedBatch, up: int) -> tuple[Tensor, Tensor]:
+def _ground_below(
+    objects: PackedBatch, ground: PackedBatch, geometry: Geometry
+) -> tuple[Tensor, Tensor]:
     """Seen from above: the level of each point's nearest ground, and its distance, or inf."""
-    plan = [part.points.roll(2 - up, dims=1)[:, :2] for part in (objects, ground)]
-    index, squared = knn(plan[0], plan[1], 1, query_offsets=objects.offsets, offsets=ground.offsets)
-    return gather_neighbors(ground.points, index[:, 0])[:, up], squared[:, 0].sqrt()
+    above, below = (up_last(part.points, geometry) for part in (objects, ground))
+    index, squared = knn(
+        above[:, :2], below[:, :2], 1, query_offsets=objects.offsets, offsets=ground.offsets
+    )
+    return gather_neighbors(below, index[:, 0])[:, 2], squared[:, 0].sqrt()
 
 
 def _where(batch: PackedBatch, chosen: Tensor) -> PackedBatch:
