@@ -31,12 +31,18 @@ def open_text(path: Path) -> TextIO:
 
 def read_text(path: Path, *, allows_zeros: bool = False) -> str:
     """A small file's text, with lines ending in a newline. A zero byte usually means no text."""
+    return text_and_encoding(path, "replace", allows_zeros=allows_zeros)[0].removeprefix("\ufeff")
+
+
+def text_and_encoding(path: Path, errors: str, *, allows_zeros: bool = False) -> tuple[str, str]:
+    """As `read_text`, for writing the text back: a byte-order mark stays."""
     try:
-        text = path.read_text(encoding_of(path), errors="replace")
+        encoding = encoding_of(path)
+        text = path.read_text(encoding, errors)
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}.") from error
     except UnicodeError:
         text = None
     if text is None or ("\0" in text and not allows_zeros):
         raise UserError(f"{path} is not a text file in a known encoding. Save it as UTF-8.")
-    return text.removeprefix("\ufeff")
+    return text, encoding

@@ -12,10 +12,11 @@ from filelock import FileLock
 from layerzoo.atomic import atomic_write, remove_leftovers
 from layerzoo.errors import UserError
 from layerzoo.inference.batch import printable
-from layerzoo.text import KEEP_BYTES, encoding_of, read_text
+from layerzoo.text import KEEP_BYTES, text_and_encoding
 
 _COLUMNS = ["file", "class", "confidence"]
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_Rows = list[list[str]]
 
 
 class Table:
@@ -24,11 +25,11 @@ class Table:
     def __init__(self, path: Path) -> None:
         self.path, self.lock = path, path.with_name(f".{path.name}.lock")
         self._separator, self._header = ",", _COLUMNS
-        self._files: set[str] = set()
+        self._files: set[bytes] = set()
 
     def __contains__(self, file: Path) -> bool:
         """Whether it had a row at the latest `tidy`."""
-        return _as_text(printable(str(file))) in self._files
+        return _as_text(printable(str(file))).encode() in self._files
 
     def add(self, file: Path, name: str, confidence: float) -> None:
         """Saves the row at once, so a kill loses none."""
@@ -50,23 +51,18 @@ class Table:
         with self._locked():
             remove_leftovers([self.path])
             if self.path.exists():
-                mark, text = self._read()
-                rows = self._merged(*self._parsed(text))
-                data = mark + self._encoded(rows) if rows else b""
+                text, found = text_and_encoding(self.path, KEEP_BYTES)
+                # A spreadsheet saves its user's words in any code page, beside our rows in UTF-8.
+                encoding = "utf-8" if found.startswith("utf") else found
+                body = text.removeprefix(BOM_UTF8.decode(encoding))
+                mark = b"" if body == text else BOM_UTF8  # by which a spreadsheet knows UTF-8
+                rows = self._merged(*self._parsed(body), encoding)
+                data = mark + self._encoded(rows, encoding) if rows else b""
                 if data != self.path.read_bytes():
                     with atomic_write(self.path) as stream:
                         stream.write(data)
 
-    def _read(self) -> tuple[bytes, str]:
-        """The byte-order mark, by which a spreadsheet knows UTF-8, and the text."""
-        text = read_text(self.path)
-        if encoding_of(self.path).startswith(("utf-16", "utf-32")):
-            return BOM_UTF8, text
-        # A spreadsheet saves its user's words in any code page, beside our rows in UTF-8.
-        text = self.path.read_text("utf-8", KEEP_BYTES)
-        return BOM_UTF8 * text.startswith("\ufeff"), text.removeprefix("\ufeff")
-
-    def _parsed(self, text: str) -> tuple[list[list[str]], list[list[str]]]:
+    def _parsed(self, text: str) -> tuple[_Rows, _Rows]:
         """The rows down to the header, and those below it."""
         for separator in ",;\t":
             with suppress(csv.Error):
@@ -83,25 +79,28 @@ class Table:
             )
         return [], []
 
-    def _merged(self, heading: list[list[str]], body: list[list[str]]) -> list[list[str]]:
+    def _merged(self, heading: _Rows, body: _Rows, encoding: str) -> _Rows:
         file, *answer = map(self._header.index, _COLUMNS)
-        rows, row_of = list(heading), dict[str, list[str]]()
+        rows, row_of = list(heading), dict[bytes, list[str]]()
         for row in body:
             first = row
             if len(row) > max(file, *answer) and row[file] and row[answer[0]]:
-                first = row_of.setdefault(_as_text(_decoded(row[file])), row)
+                # A spreadsheet has either kept the bytes of the name or recoded them.
+                name = _as_text(row[file])
+                for spelling in (encoding, "utf-8"):
+                    first = row_of.setdefault(name.encode(spelling, KEEP_BYTES), first)
                 for column in answer:
                     first[column] = row[column]
-                row[file], row[answer[0]] = _as_text(row[file]), _as_text(row[answer[0]])
+                row[file], row[answer[0]] = name, _as_text(row[answer[0]])
             if "".join(row).strip() and (first is row or _has_own_cells(row, [file, *answer])):
                 rows.append(row)
         self._files = set(row_of)
         return rows
 
-    def _encoded(self, rows: list[list[str]]) -> bytes:
+    def _encoded(self, rows: _Rows, encoding: str = "utf-8") -> bytes:
         text = StringIO()
         csv.writer(text, delimiter=self._separator).writerows(rows)
-        return text.getvalue().encode(errors=KEEP_BYTES)
+        return text.getvalue().encode(encoding, KEEP_BYTES)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -110,14 +109,6 @@ class Table:
                 yield
         except OSError as error:
             raise UserError(f"Can't write {self.path}: {error.strerror}.") from error
-
-
-def _decoded(cell: str) -> str:
-    data = cell.encode(errors=KEEP_BYTES)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def _has_own_cells(row: list[str], ours: list[int]) -> bool:

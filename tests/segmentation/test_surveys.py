@@ -147,6 +147,17 @@ def test_a_table_keeps_the_bytes_of_its_users_words(tmp_path, note, encoding):
     table.path.write_text("file,class,confidence\né.ply,rod,1", encoding="cp1252")
     table.tidy()
     assert Path("é.ply") in table
+    table.add(Path("é.ply"), "plate", 1)
+    table.tidy()
+    assert table.path.read_text("cp1252") == "file,class,confidence\né.ply,plate,1.0000\n"
+
+
+def test_a_table_keeps_its_mark_beside_words_in_a_code_page(tmp_path):
+    table = Table(tmp_path / "predictions.csv")
+    saved = "file,class,confidence\r\né.ply,rod,1,".encode("utf-8-sig") + b"rouill\xe9\r\n"
+    table.path.write_bytes(saved)
+    table.tidy()
+    assert Path("é.ply") in table and table.path.read_bytes() == saved
 
 
 def test_a_row_is_saved_before_it_is_reported_and_another_run_may_come_between(
