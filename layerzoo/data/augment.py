@@ -22,7 +22,7 @@ from layerzoo.errors import UserError
 __all__ = ["Augmentation", "Axis"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Augmentation(Transform):
     """The usual transforms in their usual order: the settings under `data.augment`."""
 

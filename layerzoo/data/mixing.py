@@ -14,7 +14,7 @@ from layerzoo.ops import gather_neighbors, knn
 from layerzoo.ops._checks import as_count, as_number, as_positive, check_choice
 
 
-@dataclass(frozen=True)
+@dataclass
 class Mix3D:
     """Merges clouds 0 and 1, 2 and 3 and so on, in this share of batches (Nekrasov et al. 2021).
 
@@ -34,7 +34,7 @@ class Mix3D:
         return batch._replace(offsets=torch.where(is_mixed, merged, offsets))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Paste(Transform):
     """Adds to each packed cloud the points of `classes` from `copies` of the next ones.
 
@@ -57,7 +57,7 @@ class Paste(Transform):
         return _joined([batch, *copies], range(self.copies + 1))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plant(Transform):
     """Adds to each packed cloud the low objects of the next one, standing on its own ground.
 
@@ -103,7 +103,7 @@ class Plant(Transform):
         return _joined([batch, _where(objects, distance <= self.reach)], [0, 0])
 
 
-@dataclass(frozen=True)
+@dataclass
 class SwapBands(Transform):
     """Hands every other band of each packed cloud to the next cloud, in this share of batches.
 

@@ -20,7 +20,7 @@ from layerzoo.ops._checks import as_count, as_list, as_number, as_positive
 _NOISE_CELLS = 48
 
 
-@dataclass(frozen=True)
+@dataclass
 class Voxelize(Transform):
     """Keeps one random point of each voxel of a packed batch. It waits for the device once.
 
@@ -43,7 +43,7 @@ class Voxelize(Transform):
         return take_rows(batch, winners, voxels.offsets)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Clamp(Transform):
     """Moves points outside a box onto it. `bounds` are its lowest and highest corner, or None."""
 
@@ -56,7 +56,7 @@ class Clamp(Transform):
         return batch._replace(points=clamped(batch.points, self.bounds))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Elastic(Transform):
     """Bends clouds by smooth noise on a grid of `granularity`, times `magnitude`.
 
@@ -89,7 +89,7 @@ class Elastic(Transform):
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Color(Transform):
     """Changes the contrast and tint of each packed cloud, and adds noise to each point's colour.
 
@@ -136,7 +136,7 @@ class Color(Transform):
         return batch._replace(features=features)
 
 
-@dataclass(frozen=True)
+@dataclass
 class DropFeatures(Transform):
     """Sets features to 0, the mean of standardised ones, so that a model can't lean on them alone.
 
@@ -173,7 +173,7 @@ class DropFeatures(Transform):
         return batch._replace(features=features)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Subsample(Transform):
     """Keeps `count` random points of each padded cloud."""
 

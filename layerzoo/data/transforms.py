@@ -28,6 +28,7 @@ class Geometry:
 _PLAIN = Geometry()
 
 
+# No transform is a frozen dataclass, which Lightning's loggers refuse among hyperparameters.
 class Transform(ABC):
     """A change that treats each cloud by itself, padded or packed.
 
@@ -39,7 +40,7 @@ class Transform(ABC):
         """The changed batch. All randomness comes from `generator`."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class LinearTransform(Transform):
     """Multiplies each cloud by a matrix, with `probability`. A subclass supplies `matrices`.
 
@@ -68,7 +69,7 @@ class LinearTransform(Transform):
         return multiply(batch, self.draw(batch.num_clouds, generator, geometry.up_axis), geometry)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Mirror(LinearTransform):
     """Flips each of `axes`, such as "xy", in half of the clouds; by default a horizontal one."""
 
@@ -86,7 +87,7 @@ class Mirror(LinearTransform):
         return signs.diag_embed()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rotate(LinearTransform):
     """Turns about `axis`, by default the up axis: by any angle, or within ±`max_angle` radians."""
 
@@ -99,7 +100,7 @@ class Rotate(LinearTransform):
         return _turns(axis, _uniform(generator, min(limits), max(limits), count))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tilt(LinearTransform):
     """Turns about each axis by a normal angle of this deviation (radians), cut at 3 deviations."""
 
@@ -114,7 +115,7 @@ class Tilt(LinearTransform):
         return product(z, product(y, x))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scale(LinearTransform):
     """Scales by a factor between `low` and `high`, drawn for each axis or for all."""
 
@@ -132,7 +133,7 @@ class Scale(LinearTransform):
         return factors.expand(-1, 3).diag_embed()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shift(Transform):
     """Moves each cloud by up to `distance` along each axis."""
 
@@ -148,7 +149,7 @@ class Shift(Transform):
         return batch._replace(points=batch.points + batch.spread(shifts))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Jitter(Transform):
     """Adds normal noise to each point, cut at `limit` deviations."""
 
@@ -163,7 +164,7 @@ class Jitter(Transform):
         return batch._replace(points=batch.points + noise)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shuffle(Transform):
     """Reorders the points of each cloud, with their features and labels."""
 

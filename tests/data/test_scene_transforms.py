@@ -1,8 +1,10 @@
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from support.packed import packed
 from torch.testing import assert_close
 
+from layerzoo import data
 from layerzoo.data import (
     Batch,
     Clamp,
@@ -259,3 +261,27 @@ def test_mistakes_are_named():
         DropFeatures([-5])(batch_of([5], "cpu"), seeded("cpu"))
     with pytest.raises(UserError, match="lowest and highest corner"):
         Clamp([[0, 0, 0], [1, 1, -1]])
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        *TRANSFORMS,
+        Subsample(4),
+        data.Augmentation(),
+        data.Mirror(),
+        data.Rotate(),
+        data.Tilt(0.1),
+        data.Scale(0.5, 2),
+        data.Shift(0.1),
+        data.Jitter(0.1),
+        data.Shuffle(),
+    ],
+    ids=lambda transform: type(transform).__name__,
+)
+def test_a_transform_can_be_among_logged_hyperparameters(tmp_path, transform):
+    logger = CSVLogger(tmp_path)
+    logger.log_hyperparams({"transforms": [transform]})
+    logger.save()
+    saved = next(tmp_path.rglob("hparams.yaml")).read_text()
+    assert all(f"{name}:" in saved for name in ["transforms", *vars(transform)])
