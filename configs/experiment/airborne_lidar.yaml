@@ -3,6 +3,7 @@
 defaults:
   - override /data: scenes
   - override /model: spunet
+  - override /loss: cross_entropy_lovasz
   - override /scheduler: one_cycle
 
 data:
@@ -20,7 +21,7 @@ data:
   crop_size: 16.0
   batch_size: 10
   samples_per_epoch: 1000
-  point_dropout: 0.5
+  point_dropout: 0.3
   feature_noise: 0.3
   augment:
     scale: [0.8, 1.2]
@@ -29,9 +30,10 @@ data:
     # Columns 0 to 2 are the fields, and the last six the heights above the ground.
     - {_target_: layerzoo.data.Color, columns: [0, -6, -5, -4, -3, -2, -1], contrast: 0, shift: 0, noise: 0.03}
     # A few tiles hold few cars and bushes, and a network would learn them by their surroundings.
-    - {_target_: layerzoo.data.Mix3D, probability: 0.5}
     - {_target_: layerzoo.data.SwapBands, angle: azimuth, width: 0.8, probability: 0.5}
     - {_target_: layerzoo.data.Plant, classes: [0, 2, 3, 4], ground: 1}
+    - {_target_: layerzoo.data.Elastic, granularity: 3.0, magnitude: 1.5}
+    - {_target_: layerzoo.data.Elastic, granularity: 1.0, magnitude: 0.6}
     # And it would tell them by these features, and not by their shapes.
     - {_target_: layerzoo.data.DropFeatures, columns: [0], probability: 0.4, patch_size: 2.0}
     - {_target_: layerzoo.data.DropFeatures, columns: [1, 2], probability: 0.4, patch_size: 2.0}
@@ -39,12 +41,14 @@ data:
 model:
   voxel_size: 0.2 # the points' spacing
   point_width: 32 # grass and the ground below it share a voxel
+  late_features: 19 # 13 steps and 6 heights: voxels that see them learn fewer shapes
   widths: [32, 32, 48, 64, 64, 64]
   depths: [1, 1, 1, 1, 1]
   decoder_widths: [32, 32, 48, 64, 64]
   decoder_depths: [1, 1, 1, 1, 1]
 loss:
-  label_smoothing: 0.1 # it did better on held-out tiles than adding Lovász's loss
+  label_smoothing: 0.02
+  lovasz_weight: 0.5
 optimizer:
   lr: 0.01
   weight_decay: 0.2
