@@ -103,6 +103,14 @@ class CloudDataModule(LightningDataModule):
         return None
 
     def setup(self, stage: str) -> None:
+        # Lightning can't cast a scene, and a half type would move its points by whole voxels.
+        precision = self.trainer and self.trainer.precision
+        casts_inputs = precision in ("16-true", "bf16-true", "64-true")
+        if casts_inputs and any(map(_holds_whole_scenes, self._sets.values())):
+            raise UserError(
+                f"trainer.precision={precision} can't be used with whole scenes, which are scored "
+                "in float32. Use 32-true, or bf16-mixed."
+            )
         kind = getattr(self.trainer and self.trainer.lightning_module, "kind", None)
         if kind == "reconstruction":  # whose target clouds must follow the transforms
             self.geometry = self._geometry(kind)
@@ -192,6 +200,10 @@ class CloudDataModule(LightningDataModule):
             raise UserError(f"Labels that are {kind} must be floats (..., 3), got shape {shape}.")
         width = 0 if example.features is None else example.features.shape[2]
         return Geometry(up_axis, [_columns(triple, names, width) for triple in triples], kind)
+
+
+def _holds_whole_scenes(samples: Any) -> bool:
+    return isinstance(samples, Sequence) and hasattr(samples[0], "predictions")
 
 
 def _viewed(matrix: torch.Tensor, geometry: Geometry, batch: AnyBatch) -> AnyBatch:

@@ -305,3 +305,10 @@ def test_the_other_benchmarks_train(experiment, score, overrides, tmp_path):
     )
     assert 0 <= result["test"][score] <= 1
     assert np.isfinite(result["test"]["loss"])
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+def test_a_precision_that_casts_the_inputs_is_refused_before_training(kitti, tmp_path, precision):
+    command = "train", *QUICK, *on_kitti(kitti), f"output_dir={tmp_path}", "data.batch_size=2"
+    assert f"precision={precision} can't" in refusal(*command, f"trainer.precision={precision}")
+    assert not list(tmp_path.rglob("*.ckpt"))
