@@ -20,7 +20,7 @@ from layerzoo.runner.catalog import GROUPS, Catalog
 from layerzoo.runner.config import amend, composition_errors, given_overrides, settle
 from layerzoo.runner.failure import Failure, explain
 from layerzoo.runner.launch import launch
-from layerzoo.runner.run_folder import Config, RunFolder
+from layerzoo.runner.run_folder import Config, RunFolder, flatten
 from layerzoo.runner.world import local_ranks
 from layerzoo.signals import Stopped
 
@@ -103,7 +103,7 @@ def _train(
 
 
 def _keep_stored_settings(folder: RunFolder, config: Config, *, says: bool) -> None:
-    """A default that has changed since the run began doesn't reach it."""
+    """A default that has changed since the run began is held back if it must be, and named."""
     stored = folder.read_config()
     given = [
         override
@@ -113,11 +113,21 @@ def _keep_stored_settings(folder: RunFolder, config: Config, *, says: bool) -> N
     ]
     if any(override.key == "experiment" for override in given):
         return
-    kept = resuming.keep_fixed_settings(stored, config, lambda k: any(o.covers(k) for o in given))
+
+    def is_given(key: str) -> bool:
+        return any(override.covers(key) for override in given)
+
+    kept = resuming.keep_fixed_settings(stored, config, is_given)
     for group in {key.partition(".")[0] for key in kept} & stored["choices"].keys():
         config["choices"][group] = stored["choices"][group]
     if kept and says:
         print(f"note: the run keeps its own {', '.join(kept)}", file=sys.stderr)
+    sections = "data", "trainer", "callbacks"
+    before, now = (flatten({name: each[name] for name in sections}) for each in (stored, config))
+    taken = [key for key in before if now.get(key) != before[key] and not is_given(key)]
+    if taken and says:
+        keys = ", ".join(taken)
+        print(f"note: the run goes on with the config files' new {keys}", file=sys.stderr)
 
 
 def _job_of_a_sweep(composed: DictConfig, plan: sweep.Plan) -> float | None:

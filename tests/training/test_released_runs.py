@@ -54,3 +54,18 @@ def test_the_same_command_goes_on_after_a_default_has_changed(tmp_path):
     assert outcome.status == 0 and "keeps its own optimizer.lr" in outcome.err
     expected = SECOND_EPOCHS["classification"]["train_loss"]
     assert history(run)[1]["train_loss"] == pytest.approx(expected, rel=5e-3)
+
+
+def test_a_changed_default_that_reaches_a_resumed_run_is_named(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    command = "train", "-cd", tmp_path, "experiment=own", *QUICK, *TINY_SHAPES, "resume=auto"
+    notes = []
+    for epochs, jitter in enumerate((0.01, 0.02), start=1):
+        recipe = f"# @package _global_\ndata: {{augment: {{jitter: {jitter}}}}}"
+        (tmp_path / "experiment/own.yaml").write_text(recipe)
+        outcome = run_cli(
+            *command, f"output_dir={tmp_path / 'run'}", f"trainer.max_epochs={epochs}"
+        )
+        assert outcome.status == 0, outcome.err
+        notes += [line for line in outcome.err.splitlines() if "config files" in line]
+    assert notes == ["note: the run goes on with the config files' new data.augment.jitter"]
