@@ -41,7 +41,8 @@ data:
 model:
   voxel_size: 0.2 # the points' spacing
   point_width: 32 # grass and the ground below it share a voxel
-  late_features: 19 # 13 steps and 6 heights: voxels that see them learn fewer shapes
+  # The 6 heights, and 13 for the spans between data.height_steps: change the two together.
+  late_features: 19 # voxels that see heights learn fewer shapes
   widths: [32, 32, 48, 64, 64, 64]
   depths: [1, 1, 1, 1, 1]
   decoder_widths: [32, 32, 48, 64, 64]
